@@ -5,7 +5,6 @@ from pathlib import Path
 import pandas as pd
 
 from marglik.errors import unknown
-from marglik.interface.tables import read_table
 
 _FOLDER = Path(__file__).parent / "data"
 
@@ -25,4 +24,4 @@ def load(name: str) -> pd.DataFrame:
     """
     if name not in names():
         raise unknown("data set", name, names())
-    return read_table(_FOLDER / f"{name}.csv")
+    return pd.read_csv(_FOLDER / f"{name}.csv")

@@ -1,84 +1,188 @@
-"""Reading the user's files."""
+"""Reading the user's files: libraries give the cells, and this finds the table among them."""
 
+import csv
+import io
 import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from marglik.errors import InputError
-from marglik.models.columns import RESPELLED
+from marglik.errors import InputError, unknown
+from marglik.interface.cells import interpret, is_number
+from marglik.models.columns import plain_name
 
-_MISSING = ["", "NA", "NaN", "nan"]
 _TOTAL = re.compile(r"(grand )?(totals?|sum)\W*", re.IGNORECASE)
+_WORKBOOKS, _PARQUET = (".xlsx", ".xlsm", ".xls", ".ods"), (".parquet", ".pq")
+# The rows in which the separator and the names are looked for.
+_HEAD = 200
 
 
 def read_table(
     path: str | PathLike[str],
     *,
     sep: str | None = None,
-    decimal: str = ".",
-    encoding: str = "utf-8-sig",
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    skip: int | None = None,
 ) -> pd.DataFrame:
-    """Read a delimited text file whose first row names the columns.
+    """Read a delimited text file, a workbook (xlsx, xls, ods) or a Parquet file.
 
     Empty cells, ``NA`` and ``NaN`` are missing; any other text, such as ``None``, is a value.
+    Codes such as ``007`` stay text.
 
     Parameters
     ----------
     sep
-        The separator; by default whichever of comma, semicolon, tab and bar the first row has most.
+        The separator; by default a comma, semicolon, tab or bar, as the file shows.
     decimal
-        The decimal mark.
+        The decimal mark, ``"."`` or ``","``; by default as the file's numbers show.
     encoding
-        The text encoding; the default is UTF-8, with or without a byte-order mark.
+        The text encoding; by default UTF-8, UTF-16 or Windows-1252, as the file shows.
+    sheet
+        The name of a workbook's sheet; by default the first that holds a table.
+    skip
+        The number of rows above the columns' names; by default a title is passed over.
     """
+    suffix = Path(path).suffix.lower()
+    given = {"sep": sep, "encoding": encoding, "decimal": decimal, "skip": skip, "sheet": sheet}
+    _check_options(given, suffix)
     try:
-        with open(path, encoding=encoding, newline="") as file:
-            # pandas' own guess would split a one-column file at a letter of its name.
-            sep = sep or max(",\t;|", key=next(filter(str.strip, file), "").count)
-            options: dict[str, Any] = {"sep": sep, "skipinitialspace": True, "na_values": _MISSING}
-            file.seek(0)
-            header = pd.read_csv(file, header=None, nrows=1, dtype=str, na_filter=False, **options)
-            file.seek(0)
-            table = pd.read_csv(
-                file, decimal=decimal, keep_default_na=False, low_memory=False, **options
-            )
-            # As labels 1.1 and 1.10 are two, and as numbers one. Only a model can tell which.
-            repeating = [j for j, (_, column) in enumerate(table.items()) if _repeats(column)]
-            file.seek(0)
-            written = pd.read_csv(file, usecols=repeating, dtype=str, **options)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise InputError(
-            f"{path} is not {encoding.removesuffix('-sig')} text. Save it as CSV in UTF-8, or give "
-            "its encoding, such as 'cp1252' or 'utf-16'."
-        ) from None
-    except pd.errors.EmptyDataError:
-        raise InputError(f"{path} is empty; it needs a row of names, then the data.") from None
-    except (ValueError, LookupError) as error:
-        raise _misshapen(path, str(error).rpartition("error: ")[2].strip()) from None
-    if not isinstance(table.index, pd.RangeIndex) or table.index[:2].tolist() not in (
-        [],
-        [0],
-        [0, 1],
-    ):
-        raise _misshapen(path, "The rows have more fields than the first row has names")
-    # As written, so that a name that stands twice is seen and not renamed.
-    table.columns = pd.Index(header.iloc[0].str.strip().tolist())
-    for j, (_, column) in zip(repeating, written.items(), strict=True):
-        spellings = (
-            pd.Index(column.dropna().unique()).str.strip().str.replace(decimal, ".").unique()
+        content = Path(path).expanduser().read_bytes()
+        if suffix in _PARQUET:
+            return pd.read_parquet(io.BytesIO(content), engine="pyarrow")
+        if suffix in _WORKBOOKS:
+            names, cells = _sheet_cells(content, sheet, skip)
+        else:
+            names, cells = _text_cells(_decoded(content, encoding), sep, skip)
+        table = interpret(_without_blanks(names, cells), decimal)
+    except (OSError, ValueError, LookupError, csv.Error) as error:
+        cause = getattr(error, "strerror", None) or str(error).rpartition("C error: ")[2]
+        cause = re.sub(
+            r"Expected \d+ fields in (line \d+).*", r"\1 has more fields than names", cause
         )
-        numbers = pd.to_numeric(spellings, errors="coerce")
-        if len(twice := numbers[numbers.duplicated() & numbers.notna()]):
-            pair = tuple(spellings[numbers == twice[0]][:2])
-            table.attrs.setdefault(RESPELLED, {})[table.columns[j]] = pair
-    table = table.dropna(how="all") if len(table.columns) > 1 else table
+        cause = re.sub(r"EOF inside string", "a quotation mark is never closed,", cause)
+        raise InputError(f"Cannot read {path}: {cause.strip().rstrip('.')}.") from None
     if _ends_in_totals(table):
         raise InputError(f"The last row of {path} holds totals, not data; delete it.")
     return table
+
+
+def _check_options(given: dict[str, Any], suffix: str) -> None:
+    unused = (
+        given if suffix in _PARQUET else ["sep", "encoding"] if suffix in _WORKBOOKS else ["sheet"]
+    )
+    for name in unused:
+        if given[name] is not None:
+            raise InputError(f"{name} does not apply to a {suffix or 'text'} file; leave it out.")
+    if given["decimal"] not in (None, ".", ","):
+        raise unknown("decimal mark", given["decimal"], ".,")
+    if given["skip"] is not None and not (isinstance(given["skip"], int) and given["skip"] >= 0):
+        raise InputError(f"skip must be a number of rows, 0 or more, not {given['skip']!r}.")
+
+
+def _decoded(content: bytes, encoding: str | None) -> str:
+    from chardet import detect
+
+    known = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
+    encoding = (
+        encoding or detect(content, max_bytes=len(content) + 1, include_encodings=known)["encoding"]
+    )
+    with suppress(UnicodeError):
+        if encoding and "\0" not in (text := content.decode(encoding)):
+            return text.removeprefix("\ufeff")
+    raise InputError(
+        "it is not text in a known encoding. Save it as CSV in UTF-8, or give its encoding, such "
+        "as 'cp1251'. Name a workbook .xlsx, and a Parquet file .parquet"
+    )
+
+
+def _text_cells(text: str, sep: str | None, skip: int | None) -> tuple[list[str], pd.DataFrame]:
+    """The names, and the cells below them."""
+    file = io.StringIO(text, newline=None)
+    lines = list(islice(file, (skip or 0) + _HEAD))
+    sep = {"\\t": "\t", "\\s+": " "}.get(sep or "", sep) or _separator(lines[skip or 0 :])
+    if len(sep) != 1:
+        raise InputError(f"sep must be one character, not {sep!r}")
+    head = list(csv.reader(lines, delimiter=sep, skipinitialspace=True))
+    above = _rows_above_names(head) if skip is None else skip
+    if above >= len(head):
+        return [], pd.DataFrame()
+    names, width = head[above], max(map(len, head)) + 1
+    file.seek(0)
+    options: dict[str, Any] = {"dtype": str, "na_filter": False, "skipinitialspace": True}
+    cells = pd.read_csv(file, sep=sep, names=range(width), skiprows=above + 1, **options)
+    beyond = cells.iloc[:, len(names) :].apply(lambda column: column.str.strip() != "")
+    if names and (long := beyond.any(axis=1).to_numpy()).any():
+        row = sep.join(cells.iloc[long.argmax()]).rstrip(sep)
+        raise InputError(
+            f"the row {row[:80]!r} has more fields than the {len(names)} names. Name every "
+            "column, and put quotes round a value that holds the separator"
+        )
+    return names, cells.iloc[:, : len(names)]
+
+
+def _separator(lines: list[str]) -> str:
+    from clevercsv import Sniffer
+
+    dialect = Sniffer().sniff("".join(filter(str.strip, lines))[:20_000], delimiters=",;\t|")
+    return getattr(dialect, "delimiter", "") or ","
+
+
+def _sheet_cells(
+    content: bytes, sheet: str | None, skip: int | None
+) -> tuple[list[str], pd.DataFrame]:
+    from python_calamine import CalamineError
+
+    try:
+        with pd.ExcelFile(io.BytesIO(content), engine="calamine") as book:
+            if sheet is not None and sheet not in book.sheet_names:
+                raise unknown("sheet", sheet, map(str, book.sheet_names))
+            read: Any = partial(pd.read_excel, book, header=None, dtype=str, na_filter=False)
+            sheets = map(read, [sheet] if sheet else book.sheet_names)
+            first = next(sheets)  # It may be a cover page.
+            cells = next((s for s in chain([first], sheets) if min(s.shape) > 1), first)
+    except CalamineError as error:
+        raise InputError(f"it is not a sound workbook ({error})") from None
+    above = _rows_above_names(cells.head(_HEAD).to_numpy().tolist()) if skip is None else skip
+    return cells.iloc[above : above + 1].to_numpy().ravel().tolist(), cells.iloc[above + 1 :]
+
+
+def _rows_above_names(head: Sequence[Sequence[str]]) -> int:
+    """The names are the first row with a cell in each column that most rows fill."""
+    filled = {i: {j for j, cell in enumerate(row) if cell.strip()} for i, row in enumerate(head)}
+    filled = {i: columns for i, columns in filled.items() if columns}
+    if not filled:
+        return 0
+    last = list(filled.values())[len(filled) // 2 :]
+    usual = {j for j in set().union(*last) if 2 * sum(j in row for row in last) > len(last)}
+    # R and pandas write row labels in a first column that has no name.
+    first = next((i for i, columns in filled.items() if usual - {0} <= columns), min(filled))
+    earlier = [i for i in filled if i < first]
+    # A row of data is also full; the names then stand above it, with one of them left out.
+    if earlier and any(is_number(cell.strip()) for cell in head[first]):
+        fullest = max(reversed(earlier), key=lambda i: len(filled[i]))
+        if len(filled[fullest]) > 1 or sum(map(is_number, head[first])) == len(filled[first]):
+            return fullest
+    return first
+
+
+def _without_blanks(names: list[str], cells: pd.DataFrame) -> pd.DataFrame:
+    """The named cells, less spaces about them, empty rows, and empty columns that have no name."""
+    names = [plain_name(name) for name in names]
+    if not any(names):
+        raise InputError("it is empty; it needs a row of names, then the data")
+    cells = pd.DataFrame({j: column.str.strip() for j, (_, column) in enumerate(cells.items())})
+    filled = cells != ""
+    kept = [j for j, name in enumerate(names) if name or filled[j].any()]
+    rows = filled.any(axis=1)
+    return cells.loc[rows, kept].set_axis([names[j] for j in kept], axis=1).reset_index(drop=True)
 
 
 def _ends_in_totals(table: pd.DataFrame) -> bool:
@@ -88,16 +192,3 @@ def _ends_in_totals(table: pd.DataFrame) -> bool:
     numbers = table.select_dtypes("number")
     last, sums = numbers.iloc[-1], numbers.iloc[:-1].sum()
     return bool(((last - sums).abs() < 1e-3 * sums.abs()).any())
-
-
-def _repeats(column: pd.Series) -> bool:
-    """Whether a column of decimals has so few values that they could be labels."""
-    is_decimal = column.dtype.kind == "f" and (column % 1 > 0).any()
-    return bool(is_decimal and column.nunique() <= len(column) / 2)
-
-
-def _misshapen(path: str | PathLike[str], cause: str) -> InputError:
-    return InputError(
-        f"Cannot read {path} as a table: {cause}. The first row must name every column, with no "
-        "title above it; give sep if the separator is unusual."
-    )

@@ -18,8 +18,10 @@ type Values = NDArray[Any] | pd.Categorical[Any]
 
 # Terminal colour codes, NUL and zero-width spaces.
 _UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\x00\u200b\ufeff]")
-# The key, in a frame's attrs, of the columns whose file wrote one number in two ways.
-RESPELLED = "marglik_respelled"
+_STRAIGHT = str.maketrans("‘’“”–", "''\"\"-")
+# Keys in a frame's attrs: the columns whose file wrote one number in two ways, and those left text.
+RESPELLED, AS_TEXT = "marglik_respelled", "marglik_as_text"
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\d.,]{1,8}")
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?[\d.,' ]*\d[\d.,]*([eE][-+]?\d+)?\s*%?\s*")
 
 
@@ -65,6 +67,10 @@ class Table:
                 "are one label, write them alike; if two, put a letter before every label."
             )
 
+    def is_text_of_file(self, name: str) -> bool:
+        """Whether the column is text by a file's spelling, and not by the user's choice."""
+        return name in getattr(self._data, "attrs", {}).get(AS_TEXT, ())
+
     def require_order(self, role: str, values: object) -> None:
         """Refuse a Series that says one thing by its positions and another by its labels."""
         if not (isinstance(values, pd.Series) and isinstance(self._data, pd.DataFrame)):
@@ -78,8 +84,13 @@ class Table:
     def __getitem__(self, name: str) -> pd.Series:
         if name not in self._labels:
             error = unknown("column", name, self.names)
-            if "" in self.names[1:]:
-                raise InputError(f"{error} If a title stands above the names, delete it.")
+            if isinstance(self._data, pd.DataFrame) and self._data.head(20).isin([name]).any(
+                axis=None
+            ):
+                raise InputError(
+                    f"{error} {name!r} stands among the values. If a title is above the names, "
+                    "delete it, or set skip to the number of rows above them."
+                )
             raise error
         if self._counts[name] > 1:
             raise InputError(f"{self._counts[name]} columns are named {name!r}; rename them.")
@@ -136,6 +147,9 @@ def read_levels(name: str, column: "pd.Series | Values") -> Levels:
     if isinstance(array, pd.Categorical):
         codes, used = read_levels(name, array.codes)
         return Levels(codes, np.asarray(array.categories)[used])
+    if isinstance(array.dtype, pd.StringDtype):  # Arrow's strings need no Python objects.
+        codes, labels = pd.factorize(array, sort=True)
+        return Levels(codes, np.asarray(labels, object))
     array = np.asarray(array)
     if array.ndim == 1 and array.dtype.kind == "i":
         least, most = int(array.min()), int(array.max())
@@ -166,7 +180,7 @@ def lookalikes(name: str, levels: Iterable[str]) -> str:
     """A sentence that names two levels which are probably one, or nothing."""
     spellings: dict[str, str] = {}
     for level in levels:
-        seen = normalize("NFKC", _UNSEEN.sub("", level))
+        seen = normalize("NFKC", _UNSEEN.sub("", level)).translate(_STRAIGHT)
         plain = " ".join(seen.casefold().split()).removesuffix(".")
         if (first := spellings.setdefault(plain, level)) != level:
             return (
@@ -176,23 +190,43 @@ def lookalikes(name: str, levels: Iterable[str]) -> str:
     return ""
 
 
-def check_text(name: str, factor: pd.Categorical) -> None:
-    """Refuse text that was probably meant as numbers, or that spells one level in two ways."""
-    levels = [str(level) for level in factor.categories.tolist()]
-    if alike := lookalikes(name, levels):
+def check_text(name: str, used: pd.Categorical, whole: pd.Series, is_from_file: bool) -> None:
+    """Refuse text that was probably meant as numbers, or that spells one level in two ways.
+
+    ``whole`` also has the dropped rows, where the word that made the column text may stand.
+    """
+    if alike := lookalikes(name, map(str, used.categories.tolist())):
         raise InputError(f"{alike} Make them the same, or write factor({name}) to keep them apart.")
+    counts = whole.dropna().astype(str).value_counts(sort=False)
+    levels, rows = counts.index.tolist(), counts.to_numpy()
     numeric = np.array([bool(_NUMBER_AS_TEXT.fullmatch(level)) for level in levels])
-    if not numeric.any() or numeric[factor.codes].mean() <= 0.5 or all(map(str.isdigit, levels)):
-        return
-    if not numeric.all():
-        cause = f"holds numbers and the text {levels[numeric.argmin()]!r}. Correct or empty it"
-    else:
-        example = next(level for level in levels if not level.isdigit())
+    if numeric @ rows <= rows.sum() / 2 and numeric.sum() <= max(3, len(levels) / 2):
+        # Doses such as "5 mg" are levels, but measurements with a unit hardly repeat.
+        measured = [level for level in levels if _WITH_UNIT.fullmatch(level)]
+        if len(measured) <= max(5, rows.sum() / 2):
+            return
+        cause = f"holds numbers with a unit, such as {measured[0]!r}. Remove the unit"
+    elif not numeric.all():
+        word = levels[numeric.argmin()]
+        row = (whole.astype(str) == word).to_numpy().argmax() + 1
+        cause = f"holds numbers and the text {word!r} in row {row}. Correct or empty it"
+    elif odd := [level for level in levels if not (level.isascii() and level.isdigit())]:
+        example = next((level for level in odd if "," in level or "." in level), odd[0])
         cause = (
             f"holds numbers stored as text, such as {example!r}. Write them as plain numbers "
-            "(for a file with decimal commas, set decimal to ',')"
+            "(for a file with decimal commas, set decimal to ','; with decimal points, to '.')"
         )
+    elif is_from_file:
+        example = max(levels, key=lambda level: (level[0] == "0", len(level)))
+        cause = f"holds codes such as {example!r}. Write as.numeric({name}) if they are numbers"
+    else:
+        return
     raise InputError(f"Column {name!r} {cause}, or write factor({name}) if it is a factor.")
+
+
+def plain_name(name: str) -> str:
+    """A column's name as it would be typed: composed accents, and no line break or odd space."""
+    return re.sub(r"\s*[\r\n\u00a0]\s*", " ", normalize("NFC", _UNSEEN.sub("", name))).strip()
 
 
 def as_factor(values: Values) -> "pd.Categorical[Any]":

@@ -1,6 +1,7 @@
 """R expressions such as ``log(x + 1)``, evaluated by walking their tree: nothing is executed."""
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -42,6 +43,13 @@ def _numbers(values: Any) -> Any:
     if isinstance(values, pd.Categorical | str):
         raise TypeError("it needs numbers, and was given text")
     return np.asarray(values, dtype=float)
+
+
+def _as_numeric(values: Any) -> Any:
+    """A factor gives the numbers that its labels spell, where R would give their ranks."""
+    if isinstance(values, pd.Categorical):
+        return np.asarray(values.categories.astype(object), dtype=float)[values.codes]
+    return _numbers(values)
 
 
 def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,12 +104,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _numeric(getattr(np, name)) for name in _ELEMENTWISE.split()},
     **{name: _numeric(getattr(np, name)) for name in ("mean", "median", "min", "max")},
     **{name: _basis(name) for name in ("poly", "bs", "cr")},
-    "log": lambda x, base=np.e: np.log(_numbers(x)) / np.log(base),
+    "log": lambda x, base=math.e: np.log(_numbers(x)) / np.log(base),
     "sd": _numeric(lambda x: x.std(ddof=1)),
     "center": lambda x, _state: _numbers(x) - _state.setdefault("mean", _numbers(x).mean()),
     "scale": lambda x, **options: TRANSFORMS["scale"](_numbers(x), **options),
     "I": lambda x: x,
-    "as.numeric": _numbers,
+    "as.numeric": _as_numeric,
     "factor": as_factor,
     "as.factor": as_factor,
     "C": as_factor,

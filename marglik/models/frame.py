@@ -71,14 +71,20 @@ def build_frame(
         for name in variable.columns(table.names):
             column = columns[name]
             is_text = not isinstance(raw[name].dtype, pd.CategoricalDtype)
-            if isinstance(column, pd.Categorical) and is_text and "factor(" not in variable.label:
-                check_text(name, column)
+            is_told = any(call in variable.label for call in ("factor(", "as.numeric("))
+            if isinstance(column, pd.Categorical) and is_text and not is_told:
+                is_from_file = table.is_text_of_file(name) and variable.is_column
+                check_text(name, column, raw[name], is_from_file)
         value = variable.evaluate(columns, functions)
         if value.ndim not in (1, 2) or len(value) != len(rows):
             raise InputError(f"{variable.label} must give one value for each row of the data.")
         _check_finite(variable.label, value, rows)
         values[variable] = value
-    numbers = {role: _one_numeric_column(role, read(role, x)) for role, x in given.items()}
+    numbers = {}
+    for role, extra in given.items():
+        if isinstance(value := read(role, extra), pd.Categorical):
+            check_text(role, value, extra, False)
+        numbers[role] = _one_numeric_column(role, value)
     if "weights" in numbers and (negative := numbers["weights"] < 0).any():
         row = rows[negative.argmax()] + 1
         raise InputError(f"The weight in row {row} is negative; weights must be 0 or more.")
