@@ -24,7 +24,7 @@ _MAX_DF = 100
 
 def applies(target: Density) -> bool:
     """Whether every proper block is scaled by σ, at most one is not normal, and σ is conjugate."""
-    if not isinstance(target, Target) or target.likelihood.family.dispersion != "sigma":
+    if not isinstance(target, Target) or not target.likelihood.family.is_normal:
         return False
     blocks, sigma = target.prior.blocks, target.prior.compiled.dispersion
     heavy = [block.df for block in blocks if block.df < math.inf]

@@ -107,8 +107,8 @@ def require_same_data(first: Model, second: Model) -> None:
             f"The {first.family.name} and {second.family.name} families cannot be compared: one "
             "gives the response a density, and the other a probability. Choose two of one kind."
         )
-    is_gaussian = {model.family.dispersion == "sigma" for model in (first, second)}
-    if len(is_gaussian) > 1 and (first.response.weights != 1).any():
+    is_mixed = first.family.weights_count != second.family.weights_count
+    if is_mixed and (first.response.weights != 1).any():
         raise InputError(
             "Weights divide a Gaussian row's variance but repeat a row in other families, so the "
             "models are of different data. Remove the weights, or keep to one family."
@@ -134,8 +134,11 @@ def require_same_improper_parts(first: Specified, second: Specified) -> None:
         if abs(np.linalg.slogdet(change).logabsdet) > 1e-6 or families[0].link != families[1].link:
             names = ", ".join(first.prior.flat)
     scales = first.improper_scales, second.improper_scales
+    # The invariant prior's constant cancels between error laws too (Berger et al. 1998).
+    is_invariant = all(own.get("sigma") == LogScaleDensity() for own in scales)
     for name in scales[0] | scales[1]:
-        if scales[0].get(name) != scales[1].get(name) or families[0].name != families[1].name:
+        is_alike = families[0].name == families[1].name or (is_invariant and name == "sigma")
+        if scales[0].get(name) != scales[1].get(name) or not is_alike:
             names = name
     if names:
         raise InputError(

@@ -126,11 +126,8 @@ def _update(
 
 @cache
 def _filter(family: Family) -> Callable[..., None]:
-    row_term, curvature_term, is_exact = (
-        family.row_term,
-        family.curvature_term,
-        family.link == "identity",
-    )
+    row_term, curvature_term, is_exact = family.row_term, family.curvature_term, family.is_normal
+    has_sigma = family.dispersion == "sigma"
 
     def one_step(
         start: Integers,
@@ -158,6 +155,8 @@ def _filter(family: Family) -> Callable[..., None]:
                 continue
             # Newton's method for the mode of the row's term times the normal density of its eta.
             mode, bend, longest, previous = mean, 0.0, 2.0, 0.0
+            if has_sigma:
+                longest *= max(math.sqrt(variance), math.exp(data[3, edges[i]]))
             for _ in range(200):
                 slope = bend = 0.0
                 for r in range(edges[i], edges[i + 1]):

@@ -28,9 +28,8 @@ def one_step_tails(source: Source, runner: Runner) -> Floats:
     varying = [t for t, root in enumerate(centre.roots) if root.any()]
     if not varying:
         return tails_of(model, rows)
-    is_normal = model.family.link == "identity"
     shift, variance, last_mean, last_variance = filtered(source, eta, runner)
-    if is_normal:
+    if model.family.is_normal:
         wider = 0.5 * np.log(variance + np.exp(2 * logs))
         return tails_of(model, replace(rows, eta=eta + shift, log_dispersion=wider))
     if len(varying) == 1 and len(model.random[varying[0]].names) == 1:
@@ -52,7 +51,8 @@ def _on_grids(
     mean, sd = law.moments(scale)[0], np.sqrt(law.moments(scale)[1])
     sign = 1.0 if law.link else np.sign(source.centre.roots[t][0, 0])
     middle = mean + sign * sd * means[first : first + levels]
-    unit = np.minimum(sd * np.sqrt(variances[first : first + levels]), 1 / np.abs(column).max())
+    widest = rows.unit.min() / np.abs(column).max()
+    unit = np.minimum(sd * np.sqrt(variances[first : first + levels]), widest)
     low = np.arcsinh(np.minimum((law.from_normal(np.array(-8.0), scale) - middle) / unit, -10))
     high = np.arcsinh(np.maximum((law.from_normal(np.array(8.0), scale) - middle) / unit, 10))
     order = np.argsort(codes, kind="stable")
@@ -65,7 +65,8 @@ def _on_grids(
         """Each row's eta, and its log weight given the earlier rows of its level."""
         stretch = low + share * (high - low)
         effect = middle + unit * np.sinh(stretch)
-        eta = (rows.eta + column * effect[codes]).clip(-600, 600)
+        eta = rows.eta + column * effect[codes]
+        eta = eta if model.family.link == "identity" else eta.clip(-600, 600)
         gains = ((pointwise(eta[None], logs)[0] - at_middle) * temper).clip(-1e5, 1e5)[order]
         before, weight = np.cumsum(gains) - gains, np.empty(len(order))
         weight[order] = before - before[starts]

@@ -36,6 +36,8 @@ def pearson(source: Source) -> Floats:
     rows, model = given_effects(source), source.model
     counts = model.response.weights if model.family.weights_count else 1.0
     variance = source.noise.variance(rows.eta, rows.trials, rows.log_dispersion)
+    if model.family.dispersion == "sigma":  # Errors with no variance go by their scale.
+        variance = np.where(np.isinf(variance), rows.unit**2, variance)
     gap = model.response.y - rows.trials * model.family.mean(rows.eta)
     return gap * np.sqrt(counts / np.maximum(variance, 1e-300))
 

@@ -136,8 +136,8 @@ class Fit(Report, Resampling):
 
     @property
     def sigma(self) -> float:
-        """The residual standard deviation of a Gaussian model; NaN if there is no single one."""
-        return self.dispersion if self.estimate.h.conditional.quadratic else math.nan
+        """The residual standard deviation, or the errors' scale; NaN if there is no single one."""
+        return self.dispersion if self.model.family.dispersion == "sigma" else math.nan
 
     @property
     def dispersion(self) -> float:

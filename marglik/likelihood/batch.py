@@ -30,6 +30,7 @@ _TOLERANCE = 1e-5
 def suits_batches(h: HLikelihood) -> bool:
     """Whether the model is one that ``Batch`` knows, and small enough to gain by it."""
     is_plain = not h.conjugate and h.conditional.dispersion == h.model.family.dispersion
+    is_plain &= h.conditional.quadratic or h.conditional.dispersion != "sigma"
     rows = len(h.model.rows)
     is_small = (
         rows <= _MOST_ROWS and h.conditional.quadratic * rows * len(h.x) <= _MOST_GAUSSIAN_CELLS

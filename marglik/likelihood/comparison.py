@@ -137,8 +137,9 @@ def nesting(smaller: HLikelihood, larger: HLikelihood) -> Nesting:
     """How one model of the same response lies within another."""
     one, other = smaller.model, larger.model
     weights = one.response.weights * one.response.trials
+    is_same = one.family.name == other.family.name
     is_limit = (one.family.name, other.family.name) in _LIMITS
-    if one.family.link != other.family.link or not (one.family == other.family or is_limit):
+    if one.family.link != other.family.link or not (is_same or is_limit):
         return Nesting(False)
     if not _contains(other.design, one.design, weights):
         return Nesting(False)

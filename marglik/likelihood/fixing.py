@@ -74,7 +74,7 @@ def adjusted_maximum(restricted: Estimate, powers: Sequence[float]) -> Mode | No
         lifted = Lifted(found.criterion, powers)
         found = search(lifted, found.freedom, start, found.mode)
     largest = np.abs(found.parameters[h.roots]).max(initial=0.0)
-    ran_off = largest > _RUN_OFF and not h.conditional.quadratic
+    ran_off = largest > _RUN_OFF and h.conditional.dispersion != "sigma"
     return found.mode if found.converged and not ran_off else None
 
 

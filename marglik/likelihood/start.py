@@ -32,10 +32,13 @@ def starting_parameters(h: HLikelihood) -> Floats:
     if family.continuous:
         residual = rough - combine(parameters[h.coef], h.x)
         if shares @ residual**2 <= _ROUNDING**2 * (shares @ rough**2):
-            raise no_variation(h)
+            if len(h.d):
+                raise no_variation(h)
+            parameters[h.roots] = h.unit(parameters) * roots[h.cell_rows, h.cell_columns]
+            return parameters
         roots, variance = _moments(h, residual, shares)
-        if h.conditional.quadratic:
-            log_dispersion = 0.5 * math.log(variance * sizes.mean())
+        if family.dispersion == "sigma":
+            log_dispersion = 0.5 * math.log(variance * family.weight_unit(response))
         else:
             log_dispersion = -math.log(variance)
     parameters[h.roots] = roots[h.cell_rows, h.cell_columns]

@@ -155,7 +155,7 @@ def resolve_theta_prior(model: Model, joint: JointPrior) -> ThetaPrior:
         np.concatenate([np.zeros((0, 9)), *(part[1] for part in parts)]),
         np.hstack([np.zeros((len(spread), size + 1 - spread.shape[1])), spread]).copy(order="C"),
         joint.dispersion or priors.LogScaleDensity(),
-        float(model.response.weights.mean()) if joint.total_scale else 0.0,
+        model.family.weight_unit(model.response) if joint.total_scale else 0.0,
         constant + sum(part[2] for part in parts),
     )
     return ThetaPrior(compiled, backs, dispersion, description)
@@ -164,7 +164,8 @@ def resolve_theta_prior(model: Model, joint: JointPrior) -> ThetaPrior:
 def default_scale_prior(model: Model, size: float = 1.0) -> priors.ScalePrior:
     """The default for a standard deviation, ``size`` times that for a standardised column."""
     if model.family.dispersion == "sigma":
-        return priors.HalfCauchy(size / math.sqrt(model.response.weights.mean()), scaled=True)
+        unit = model.family.weight_unit(model.response)
+        return priors.HalfCauchy(size / math.sqrt(unit), scaled=True)
     return priors.HalfStudentT(3.0, size * math.sqrt(LATENT_VARIANCES.get(model.family.link, 1.0)))
 
 

@@ -92,13 +92,24 @@ class Predictive:
         parts = (self.eta[at], self.spread.take(at), self.trials[at], self.log_dispersion[at])
         return Predictive(self.family, self.noise, *parts)
 
+    @property
+    def unit(self) -> Floats:
+        """Each row's σ, in the families that have one; otherwise 1."""
+        has_sigma = self.family.dispersion == "sigma"
+        return np.exp(self.log_dispersion) if has_sigma else np.ones(len(self.eta))
+
     def link_variance(self, eta: Floats) -> Floats:
-        """The response's own variance at eta, carried to the link scale."""
+        """The response's own variance at eta, carried to the link scale; or else σ²."""
+        if self.family.dispersion == "sigma":
+            return self.unit**2
         slope = self.trials * self.family.mean_slope(eta)
         return self.noise.variance(eta, self.trials, self.log_dispersion) / slope**2
 
     def sd(self) -> Floats:
         """The standard deviation of the response."""
+        if self.family.link == "identity":
+            own = self.noise.variance(self.eta, self.trials, self.log_dispersion)
+            return np.sqrt(own + self.spread.total)
         if self.family.link == "log":  # The weight of exp(2 eta) lies far out in the tail.
             normal, mean = (
                 self.spread.variance,
@@ -120,7 +131,7 @@ class Predictive:
         family, sd = self.family, np.sqrt(self.spread.total)
         level = y if family.continuous else (y.clip(0) + 0.5) / (self.trials + family.bounded)
         centre = family.predictor(level)
-        width = np.fmin(np.sqrt(self.link_variance(centre)), 1.0)
+        width = np.fmin(np.sqrt(self.link_variance(centre)), self.unit)
         out, smooth = np.empty(len(y)), sd < 0.4 * width
         for rows, is_smooth in ((np.flatnonzero(smooth), True), (np.flatnonzero(~smooth), False)):
             for start in range(0, len(rows), _BLOCK_ROWS):
@@ -140,7 +151,7 @@ class Predictive:
         middle, slope = np.zeros(len(centre)), np.sqrt(self.spread.total)
         for _ in range(6 if self.spread.conjugate else 1):
             value = self.spread.at(middle)
-            slope = np.maximum((self.spread.at(middle + 1e-4) - value) / 1e-4, 1e-8)
+            slope = np.maximum((self.spread.at(middle + 1e-4) - value) / 1e-4, 1e-8 * self.unit)
             middle = np.clip(middle + (centre - self.eta - value) / slope, -_REACH, _REACH)
         unit = np.minimum(width / slope, 1.0)
         low, high = (np.arcsinh((end - middle) / unit) for end in (-_REACH - 1, _REACH + 1))
@@ -150,8 +161,9 @@ class Predictive:
 
     def quantile(self, chance: Floats, score: Floats) -> Floats:
         """The least y with P(Y ≤ y) ≥ ``chance``, whose normal score is ``score``."""
-        total = self.spread.total + np.fmin(self.link_variance(self.eta), 1.0)
-        guess = np.minimum(self.eta + score * np.sqrt(total), 600.0)
+        total = self.spread.total + np.fmin(self.link_variance(self.eta), self.unit**2)
+        guess = self.eta + score * np.sqrt(total)
+        guess = guess if self.family.link == "identity" else np.minimum(guess, 600.0)
         if self.family.continuous:
             return self._root(chance, guess)
         point = np.floor(self.trials * self.family.mean(guess))
@@ -170,10 +182,10 @@ class Predictive:
     def _root(self, chance: Floats, guess: Floats) -> Floats:
         from scipy.optimize import elementwise
 
-        def gap(link: Floats, at: Integers) -> Floats:
-            return self.take(at).tail(self.family.mean(link)) - chance[at]
+        def gap(steps: Floats, at: Integers) -> Floats:
+            return self.take(at).tail(self.family.mean(guess[at] + steps * unit[at])) - chance[at]
 
-        rows = (np.arange(len(guess)),)
-        bracket = elementwise.bracket_root(gap, guess - 0.1, guess + 0.1, args=rows).bracket
+        rows, unit, step = (np.arange(len(guess)),), self.unit, np.full(len(guess), 0.1)
+        bracket = elementwise.bracket_root(gap, -step, step, args=rows).bracket
         found = elementwise.find_root(gap, bracket, args=rows, tolerances={"xatol": 1e-7})
-        return self.family.mean(found.x)
+        return self.family.mean(guess + found.x * unit)

@@ -5,11 +5,17 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from marglik.models.effects import DISTRIBUTIONS
-from marglik.models.families import FAMILIES
+from marglik.models.families import FAMILIES as PLAIN
+from marglik.models.families import find_family
+from tests.error_laws import LAWS
+
+FAMILIES = [*PLAIN, find_family("student_t(3)", None)]
 
 
 def reference(family, eta, trials, log_dispersion):
     mean, shape = float(family.mean(np.array(eta))), np.exp(log_dispersion)
+    if family.name in LAWS:
+        return LAWS[family.name](mean, shape)
     return {
         "gaussian": lambda: stats.norm(mean, shape),
         "binomial": lambda: stats.binom(trials, mean),
@@ -28,7 +34,7 @@ def test_tails_and_variances_are_scipys(family, eta, trials, log_dispersion):
     at = [np.full(len(y), value, float) for value in (eta, trials, log_dispersion)]
     assert family.tail(y, *at) == pytest.approx(law.cdf(y), rel=1e-8, abs=1e-11)
     assert family.tail(y, *at, upper=True) == pytest.approx(law.sf(y), rel=1e-8, abs=1e-11)
-    assert family.variance(*at) == pytest.approx(law.var(), rel=1e-8)
+    assert family.variance(*at) == pytest.approx(np.nan_to_num(law.var(), nan=np.inf), rel=1e-8)
     assert family.predictor(family.mean(at[0])) == pytest.approx(eta, abs=1e-9)
     change = (family.mean(at[0] + 1e-5) - family.mean(at[0] - 1e-5)) / 2e-5
     assert family.mean_slope(at[0]) == pytest.approx(change, rel=1e-6)

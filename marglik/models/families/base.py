@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from numbers import Real
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -60,12 +61,20 @@ class Family(ABC):
     ``shape_rows``, plus the sum of ``data_term``.
     """
 
-    name: ClassVar[str]
+    #: What ``find_family`` takes, with the law's constant if it has one: ``"student_t(4)"``.
+    name: str
     link: ClassVar[str]
-    #: The name of the positive parameter beside the coefficients, if there is one.
+    #: The name of the positive parameter beside the coefficients, if there is one. "sigma" is a
+    #: scale in the response's units, whether or not the errors are normal.
     dispersion: ClassVar[str | None] = None
     #: The inverse of one observation's information about eta, at eta = 0 and unit dispersion.
-    unit_variance: ClassVar[float] = 1.0
+    unit_variance: float = 1.0
+    #: Whether the log likelihood is quadratic in eta.
+    is_normal: ClassVar[bool] = False
+    #: Whether outliers can give the likelihood several maxima.
+    has_many_modes: ClassVar[bool] = False
+    #: Whether the second derivative jumps.
+    is_kinked: ClassVar[bool] = False
     #: Whether the response has units, which the intercept must be free to absorb.
     continuous: ClassVar[bool] = False
     #: Whether the response counts successes, and so is at most its trials.
@@ -94,7 +103,7 @@ class Family(ABC):
         """A finite guess at each row's eta, from which the search for a mode starts."""
 
     def mean(self, eta: Floats) -> Floats:
-        """The mean of one trial, by the inverse of the link."""
+        """The mean of one trial, by the inverse of the link; or a regression-scale location."""
         return eta if self.link == "identity" else np.exp(eta)
 
     def mean_slope(self, eta: Floats) -> Floats:
@@ -146,6 +155,19 @@ class Family(ABC):
         """The direction (±1) in which eta can run off with the row still likely; 0 for neither."""
         return np.zeros(len(rows.y))
 
+    def log_held(self, value: object) -> float:
+        """The log of a value at which the dispersion is to be held."""
+        if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
+            raise InputError(
+                "dispersion must be a formula such as '~ sex', or a positive number at which to "
+                f"hold the {self.dispersion}; not {value!r}."
+            )
+        return float(np.log(float(value)))
+
+    def weight_unit(self, response: Response) -> float:
+        """σ² over the variance of a typical row."""
+        return 1.0 if self.weights_count else float(response.weights.mean())
+
     def saturated_term(self, response: Response) -> Floats | None:
         """The greatest weighted sum of ``row_term`` that each data row can reach.
 
@@ -154,7 +176,7 @@ class Family(ABC):
         return None
 
     def __eq__(self, other: object) -> bool:
-        """A family that was sent to another process still finds its compiled loops there."""
+        """Equal families share their compiled loops, in any process; their names may differ."""
         return type(self) is type(other)
 
     def __hash__(self) -> int:

@@ -28,21 +28,26 @@ def _shape_term(y: float, trials: float, log_sigma: float) -> tuple[float, float
     return -log_sigma, -1.0
 
 
-class Gaussian(Family):
-    name, link, dispersion, continuous = "gaussian", "identity", "sigma", True
-    weights_count = False
-    row_term = staticmethod(_row_term)
-    curvature_term = staticmethod(_curvature_term)
+class Scaled(Family):
+    """What the families of η + σ × error share."""
+
+    link, dispersion, continuous = "identity", "sigma", True
     shape_term = staticmethod(_shape_term)
 
     def read(self, label: str, values: Values, weights: Floats, rows: Integers) -> Response:
         return Response(self._numbers(label, values), np.ones(len(rows)), weights)
 
-    def data_term(self, response: Response) -> Floats:
-        return 0.5 * (np.log(response.weights) - LOG_2PI)
-
     def rough_predictor(self, response: Response) -> Floats:
         return response.y
+
+
+class Gaussian(Scaled):
+    name, is_normal, weights_count = "gaussian", True, False
+    row_term = staticmethod(_row_term)
+    curvature_term = staticmethod(_curvature_term)
+
+    def data_term(self, response: Response) -> Floats:
+        return 0.5 * (np.log(response.weights) - LOG_2PI)
 
     def shape_rows(self, response: Response) -> Rows:
         return super().shape_rows(response)._replace(weights=np.ones(len(response.y)))

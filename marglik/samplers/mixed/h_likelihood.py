@@ -189,15 +189,20 @@ def _with_free_shape(found: HTarget) -> HTarget:
     """
     target, model = found.target, found.target.model
     if np.sum(~one_sided(model, np.arange(len(model.rows)))) < len(model.coef_names) + 3:
-        return replace(found, notes=(*found.notes, "Too few rows show the shape, so it is fixed."))
-    compiled = target.theta_prior.compiled._replace(level=LogScaleDensity(slope=-0.5))
+        note = f"Too few rows show the {model.family.dispersion}, so it is fixed."
+        return replace(found, notes=(*found.notes, note))
+    has_sigma = model.family.dispersion == "sigma"
+    level = LogScaleDensity(slope=0.0 if has_sigma else -0.5)
+    compiled = target.theta_prior.compiled._replace(level=level)
     freed = replace(
         target,
         theta_prior=replace(target.theta_prior, compiled=compiled),
-        theta=np.append(target.theta[:-1], 0.0),  # The estimate may be infinite.
+        # A shape's estimate may be infinite.
+        theta=target.theta if has_sigma else np.append(target.theta[:-1], 0.0),
         free=np.append(target.free[:-1], True),
     )
-    description = f"{found.description}; the shape sampled, with flat weight on 1 / √shape"
+    name, flat = ("scale", "log σ") if has_sigma else ("shape", "1 / √shape")
+    description = f"{found.description}; the {name} sampled, with flat weight on {flat}"
     return replace(found, target=freed, description=description, fixed=_without_level(found))
 
 

@@ -59,7 +59,7 @@ class MixedTarget:
         level, free = theta_prior.dispersion.level, np.ones(theta_prior.size, bool)
         free[-1] = math.isnan(level)
         if free[-1]:
-            sigma = 0.7 * start.sd * math.sqrt(model.response.weights.mean())
+            sigma = 0.7 * start.sd * math.sqrt(model.family.weight_unit(model.response))
             level = math.log(sigma) if model.family.dispersion == "sigma" else 0.0
         theta = theta_prior.guess(0.5 * start.sd, level)
         return cls(model, prior, theta_prior, start.origin, start.basis, theta, free)
@@ -101,7 +101,7 @@ class MixedTarget:
     @property
     def exact(self) -> bool:
         """Whether the rows' weights are known up to one scale, so that effects integrate out."""
-        return self.model.family.dispersion == "sigma" and not self.free[self.slopes].any()
+        return self.model.family.is_normal and not self.free[self.slopes].any()
 
     @property
     def row_cost(self) -> float:
