@@ -34,6 +34,9 @@ def main(arguments: list[str] | None = None) -> int:
     except (InputError, EstimationError, CycloptsError, OSError) as error:
         print(f"marglik: {' '.join(str(error).splitlines())}", file=sys.stderr)  # noqa: T201
         return 1 if isinstance(error, EstimationError) else 2
+    except KeyboardInterrupt:
+        print("marglik: interrupted", file=sys.stderr)  # noqa: T201
+        return 130
     try:
         if output is not None:
             print(output, flush=True)  # noqa: T201
