@@ -18,6 +18,7 @@ from marglik.interface.options import (
     Repeated,
     to_json,
 )
+from marglik.interface.scheduler import connected
 from marglik.interface.sensitivity import sensitivity as over_scales
 
 _FILE, _MODEL, _PRIORS = FileOptions(), ModelOptions(), PriorOptions()
@@ -47,6 +48,7 @@ def bf(
     plot: Path | None = None,
     seed: int | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     as_json: AsJson = False,
     model: ModelOptions = _MODEL,
     priors: PriorOptions = _PRIORS,
@@ -95,6 +97,8 @@ def bf(
         Makes the run repeatable.
     workers
         The number of threads; by default one a core.
+    scheduler
+        The address of a Dask scheduler, whose workers then do the work.
     as_json
         Print JSON, keyed as the Python result's attributes are named.
     """
@@ -135,16 +139,17 @@ def bf(
         likelihood = replace(model, family=null_family or model.family, link=link)
         hypothesis = likelihood.build_null(null, table, full, own)
     result: Any
-    if null is None:
-        rivals = [model.build_null(text, table, full, priors) for text in versus or ()]
-        result = compare(
-            [full, *rivals] if rivals else full, prior=model_prior, keep=keep or (), **run
-        )
-    elif is_curve:
-        multiples = None if scales is None else scales.replace(",", " ").split()
-        result = over_scales(full, hypothesis, alternative, scales=multiples, **run)
-    else:
-        result = bayes_factor(full, hypothesis, alternative, method=method, draws=draws, **run)
+    with connected(scheduler) as run["executor"]:
+        if null is None:
+            rivals = [model.build_null(text, table, full, priors) for text in versus or ()]
+            result = compare(
+                [full, *rivals] if rivals else full, prior=model_prior, keep=keep or (), **run
+            )
+        elif is_curve:
+            multiples = None if scales is None else scales.replace(",", " ").split()
+            result = over_scales(full, hypothesis, alternative, scales=multiples, **run)
+        else:
+            result = bayes_factor(full, hypothesis, alternative, method=method, draws=draws, **run)
     if plot:
         import matplotlib
 

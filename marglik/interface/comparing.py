@@ -5,15 +5,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from marglik.bayesfactor.averaging import ModelSpace
-from marglik.bayesfactor.cross_check import cross_check, require_tolerance
+from marglik.bayesfactor.cross_check import Verdict, cross_check, require_tolerance
 from marglik.bayesfactor.custom_checks import UNCHECKED
 from marglik.bayesfactor.estimate import Estimate
+from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.specified import Specified, require_same_improper_parts
 from marglik.bayesfactor.subjects import (
     AnyModel,
@@ -21,7 +23,7 @@ from marglik.bayesfactor.subjects import (
     require_any_model,
     subject_of,
 )
-from marglik.bayesfactor.subsets import subsets, summarise
+from marglik.bayesfactor.subsets import Summary, subsets, summarise
 from marglik.errors import InputError
 from marglik.interface.bayes_factors import recorded
 from marglik.interface.bayes_plots import panels
@@ -29,6 +31,8 @@ from marglik.interface.bayes_results import Recorded, prior_lines
 from marglik.interface.report import Section, from_log
 from marglik.models.formula import INTERCEPT
 from marglik.models.model import Model
+from marglik.numerics.arrays import Flags
+from marglik.samplers.density import Density
 from marglik.samplers.runner import Runner
 
 _SUBSET_TOLERANCE, _MOST_SHOWN = 0.005, 12
@@ -198,6 +202,19 @@ def _tabled(
     return space, pd.DataFrame(columns, pd.Index(names, name="model")).iloc[order]
 
 
+def _checked(raws: list[Density], tolerance: float | None, which: int, runner: Runner) -> Verdict:
+    return cross_check(Sampled(raws[which], runner), "auto", None, tolerance)
+
+
+def _smaller(model: Model, columns: Flags) -> Model:
+    return model.pinned(dict.fromkeys(np.flatnonzero(~columns).tolist(), 0.0))
+
+
+def _summary(model: Model, tolerance: float, columns: Flags, runner: Runner) -> Summary:
+    sampled = subject_of(_smaller(model, columns), runner).sampled
+    return summarise(sampled, int(columns.sum()), tolerance)
+
+
 def _listed(
     models: dict[str, AnyModel], prior: Any, tolerance: float | None, runner: Runner
 ) -> ModelComparison:
@@ -207,8 +224,9 @@ def _listed(
     )
     found, warnings = [], []
     priors: dict[str, str] = {}
-    for name, subject in zip(models, subjects, strict=True):
-        verdict = cross_check(subject.sampled, "auto", None, tolerance)
+    task = partial(_checked, [subject.sampled.raw for subject in subjects], tolerance)
+    verdicts = runner.each(task, range(len(subjects)))
+    for name, subject, verdict in zip(models, subjects, verdicts, strict=True):
         found.append(verdict.estimates[verdict.method])
         warnings += [f"In {name}: {warning}" for warning in verdict.warnings]
         priors |= {f"{name}: {key}": text for key, text in subject.priors.items()}
@@ -226,14 +244,11 @@ def _all_subsets(
     inside = np.array(
         [[t in choice or t not in terms for t in model.design.terms] for choice in choices]
     )
-
-    def smaller(columns: Any) -> Model:
-        return model.pinned(dict.fromkeys(np.flatnonzero(~columns).tolist(), 0.0))
-
-    require_same_improper_parts(full := Specified.of(model), Specified.of(smaller(inside[0])))
+    full = Specified.of(model)
+    require_same_improper_parts(full, Specified.of(_smaller(model, inside[0])))
     found, warnings, moments = [], [], np.zeros((4, *inside.shape))
-    for m, (name, columns) in enumerate(zip(names, inside, strict=True)):
-        summary = summarise(subject_of(smaller(columns), runner).sampled, columns.sum(), tolerance)
+    summaries = runner.each(partial(_summary, model, tolerance), inside)
+    for m, (name, columns, summary) in enumerate(zip(names, inside, summaries, strict=True)):
         found.append(summary.evidence)
         moments[:, m, columns] = summary[1:5]
         warnings += [f"In {name}: {warning}" for warning in summary.warnings]

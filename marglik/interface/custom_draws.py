@@ -8,8 +8,9 @@ from marglik.interface.draws import require_storable
 from marglik.models.custom import CustomModel
 from marglik.numerics.arrays import Floats
 from marglik.samplers import selection
+from marglik.samplers.chains import Kept
+from marglik.samplers.course import Course
 from marglik.samplers.custom import CustomTarget
-from marglik.samplers.runner import Runner
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -18,19 +19,15 @@ if TYPE_CHECKING:
 class CustomDraws:
     """Chains of a model's parameters on their own scale, as (chain, draw, entry)."""
 
-    def __init__(
-        self,
-        model: CustomModel,
-        grid: tuple[int, int],
-        method: str,
-        warmup: int | None,
-        runner: Runner,
-    ) -> None:
-        (chains, draws), self.layout = grid, model.layout
+    def __init__(self, model: CustomModel, chains: int, method: str, course: Course) -> None:
+        draws, runner, self.layout = course.draws, course.runner, model.layout
         require_storable(chains, draws * (2 + len(self.layout.names)), ["fewer draws or chains"])
         target = CustomTarget.posterior(model)
         sampler = selection.tune(target, method, runner)
-        points, self.stats = sampler.run(draws, chains, runner, warmup)
+        starts = sampler.pilot.resample(chains, runner.generator())
+        kept = Kept(chains, draws, starts.shape[1])
+        course.run(sampler.kernel, starts, kept, kept.add)
+        points, self.stats = kept.points, kept.stats
         whitened = sampler.kernel.target
         self.stats["lp"] -= whitened.log_jacobian
         self.values = target.values(whitened.parameters(np.concatenate(points))).reshape(

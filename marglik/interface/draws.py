@@ -154,6 +154,22 @@ class Store:
                 at = slice(start, start + pointwise.batch)
                 out[at] = pointwise(*predictors(self.model, parameters.take(at)))
 
+    def _first(self, draws: int) -> dict[str, Floats]:
+        ends = {True: -(-draws // max(self.every, 1)), False: draws}
+        return {name: array[:, : ends[_is_effect(name)]] for name, array in self.arrays.items()}
+
+    def first(self, draws: int) -> dict[str, Floats]:
+        """Views of each array's first draws; a statistic's name starts with a colon."""
+        views = {f"array {j}": view for j, view in enumerate(self._first(draws).values())}
+        views |= {f":{name}": values[:, :draws] for name, values in self.stats.items()}
+        return views | {"log_likelihood": self.log_likelihood[:, :draws]}
+
+    def shorten(self, draws: int) -> None:
+        """Keep only the first draws."""
+        self.arrays, self.grid = self._first(draws), (self.grid[0], draws)
+        self.stats = {name: values[:, :draws] for name, values in self.stats.items()}
+        self.log_likelihood = self.log_likelihood[:, :draws]
+
     def tree(self, attrs: dict[str, Any], fixed: Mapping[str, float]) -> "xr.DataTree":
         """The draws as ArviZ reads them."""
         import xarray as xr

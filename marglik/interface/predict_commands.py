@@ -25,6 +25,7 @@ from marglik.interface.options import (
 )
 from marglik.interface.report import Section, as_text
 from marglik.interface.sampled import Draws
+from marglik.interface.scheduler import connected
 from marglik.models.model import Model
 
 
@@ -48,6 +49,8 @@ class Estimation:
         Makes a run from draws repeatable.
     workers
         The number of threads; by default one a core.
+    scheduler
+        The address of a Dask scheduler, whose workers then do the work.
     """
 
     method: str | None = None
@@ -56,12 +59,15 @@ class Estimation:
     draws: int = 1000
     seed: int | None = None
     workers: int | None = None
+    scheduler: str | None = None
 
     def run(self, model: Model, has_priors: bool) -> tuple[Fit | Draws, list[str]]:
         """The fit or the draws, with what the user should know about them."""
         if has_priors and self.method != "posterior":
             raise InputError("Only the posterior uses priors; add --method posterior.")
         if self.method not in sampling.TARGETS:
+            if self.scheduler is not None:
+                raise InputError("--scheduler is for --method posterior or h-likelihood.")
             rule = int(self.integration) if self.integration.isdecimal() else self.integration
             fit = fitting.fit(
                 model, self.method, integration=rule, overdispersion=self.overdispersion
@@ -69,9 +75,9 @@ class Estimation:
             return fit, [*fit.notes, *(f"Warning: {warning}" for warning in fit.warnings)]
         if self.overdispersion or self.integration != "auto":
             raise InputError("--integration and --overdispersion are for --method ml or reml.")
-        tree = sampling.sample(
-            model, self.draws, target=self.method, seed=self.seed, workers=self.workers
-        )
+        with connected(self.scheduler) as executor:
+            run: dict[str, Any] = {"seed": self.seed, "workers": self.workers, "executor": executor}
+            tree = sampling.sample(model, self.draws, target=self.method, **run)
         return Draws(model, tree), [
             tree.attrs["notes"],
             f"Seed {tree.attrs['seed']}. {tree.attrs['diagnosis']}",

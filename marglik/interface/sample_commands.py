@@ -24,6 +24,7 @@ from marglik.interface.options import (
     to_json,
 )
 from marglik.interface.report import as_text
+from marglik.interface.scheduler import connected
 from marglik.numerics.arrays import Floats
 from marglik.samplers.diagnostics import mixing, ranked_mixing
 
@@ -47,6 +48,8 @@ def sample(
     log_likelihood: Flag = False,
     seed: int | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
+    checkpoint: Path | None = None,
     as_json: AsJson = False,
     model: ModelOptions = _MODEL,
     priors: PriorOptions = _PRIORS,
@@ -85,26 +88,36 @@ def sample(
         Makes the run repeatable.
     workers
         The number of threads; by default one a core.
+    scheduler
+        The address of a Dask scheduler, whose workers then do the work.
+    checkpoint
+        A file in which the run is saved as it goes; the same command resumes from it.
     as_json
         Print JSON: the draws' attributes, and the table as "summary".
     """
     require_new_output(output)
+    if output and checkpoint and output.resolve() == checkpoint.resolve():
+        raise InputError("--output would overwrite the checkpoint; name two files.")
     if effects and not store_effects:
         raise InputError("--effects needs some draws of them; raise --store-effects.")
     built = model.build(formula, file.read(data), priors=priors.build())
-    tree = sampling.sample(
-        built,
-        draws,
-        chains,
-        method=method,
-        target=target,
-        theta=_theta(theta),
-        effects=store_effects,
-        warmup=warmup,
-        log_likelihood=log_likelihood,
-        seed=seed,
-        workers=workers,
-    )
+    with connected(scheduler) as executor:
+        tree = sampling.sample(
+            built,
+            draws,
+            chains,
+            method=method,
+            target=target,
+            theta=_theta(theta),
+            effects=store_effects,
+            warmup=warmup,
+            log_likelihood=log_likelihood,
+            seed=seed,
+            workers=workers,
+            executor=executor,
+            checkpoint=checkpoint,
+        )
+    draws = tree["posterior"].sizes["draw"]  # Ctrl-C leaves fewer.
     if output is not None:
         tree.to_netcdf(output, engine="h5netcdf")
     attrs: dict[Any, Any] = dict(tree.attrs)

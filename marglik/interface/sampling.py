@@ -1,6 +1,7 @@
 """``sample``: draws as a DataTree that ArviZ reads."""
 
 import json
+import os
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -18,7 +19,9 @@ from marglik.models.model import Model
 from marglik.models.parameters import Parameters
 from marglik.numerics.arrays import Floats
 from marglik.samplers import selection
-from marglik.samplers.chains import pieces
+from marglik.samplers.chains import Steps
+from marglik.samplers.checkpoint import Checkpoint, digest
+from marglik.samplers.course import Course
 from marglik.samplers.diagnostics import MAX_RHAT, MIN_ESS, mixing_by_coordinate
 from marglik.samplers.mixed import tuning
 from marglik.samplers.mixed.h_likelihood import h_target
@@ -49,6 +52,7 @@ def sample(
     workers: int | None = None,
     executor: Executor | None = None,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> "xr.DataTree":
     """Draw from a model's posterior, or from its h-likelihood.
 
@@ -78,9 +82,13 @@ def sample(
         One seed gives the same draws at any number of workers. If left out, one is drawn and
         recorded.
     workers, executor
-        The number of threads (by default one a core), or any ``concurrent.futures`` executor.
+        The number of threads (by default one a core), or any ``concurrent.futures`` executor
+        or Dask client.
     progress
         Whether a long run shows a progress bar.
+    checkpoint
+        A file in which the run is saved as it goes. If it exists, the run resumes from it, and ends
+        with the same draws as if it had never stopped.
 
     Returns
     -------
@@ -94,7 +102,8 @@ def sample(
     Warns
     -----
     ReliabilityWarning
-        If R-hat is above 1.01 or the effective sample size is below 400.
+        If R-hat is above 1.01 or the effective sample size is below 400; or if Ctrl-C cut the run
+        short, when the draws so far are returned and ``attrs["interrupted"]`` is 1.
 
     Examples
     --------
@@ -111,15 +120,27 @@ def sample(
     draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
     every = int(effects) if isinstance(effects, bool) else whole_number("effects", effects, 0)
+    file = None
+    if checkpoint is not None:
+        settings = {"draws": draws, "chains": chains, "method": method, "target": target}
+        settings |= {"theta": repr(theta), "effects": every, "warmup": warmup}
+        settings |= {"seed": seed if seed is None else whole_number("seed", seed, 0)}
+        settings |= {"log_likelihood": bool(log_likelihood), "version": VERSION}
+        file = Checkpoint(checkpoint, settings | _identity(model))
+        seed = file.settings["seed"]
+    runner = Runner(seed, workers, executor, progress)
+    if file:
+        file.settings["seed"] = runner.seed
+    course = Course(draws, warmup, runner, file)
     if isinstance(model, CustomModel):
         if target != "posterior" or log_likelihood:
             raise InputError("A CustomModel has only a posterior, and no rows; remove that option.")
-        with Runner(seed, workers, executor, progress) as runner:
-            own = CustomDraws(model, (chains, draws), method, warmup, runner)
-            return own.tree(_recorded(own.attrs, _diagnose(own.series, {}, method), runner))
+        with runner:
+            own = CustomDraws(model, chains, method, course)
+            return own.tree(_recorded(own.attrs, _diagnose(own.series, {}, method), course))
     store = Store(model, chains, draws, every, log_likelihood)
-    with Runner(seed, workers, executor, progress) as runner:
-        run = _Run(store, method, warmup, runner)
+    with runner:
+        run = _Run(store, method, course)
         fixed: Mapping[str, float] = {}
         if target == "h-likelihood":
             attrs, fixed = _h_likelihood(model, "adjusted" if theta is None else theta, run)
@@ -129,11 +150,25 @@ def sample(
             attrs = _posterior(model, run)
         diagnosis = _diagnose(dict(scalars(store.model, store.arrays)), store.arrays, method)
     about = {"formula": model.formula, "family": repr(model.family), "target": target}
-    return store.tree(_recorded(about | {"notes": model.notes} | attrs, diagnosis, runner), fixed)
+    return store.tree(_recorded(about | {"notes": model.notes} | attrs, diagnosis, course), fixed)
 
 
-def _recorded(attrs: dict[str, Any], diagnosis: str, runner: Runner) -> dict[str, Any]:
+def _identity(model: object) -> dict[str, Any]:
+    """What tells a checkpoint of another model at once, before any tuning."""
+    if not isinstance(model, Model):
+        return {"model": type(model).__name__}
+    columns = [*model.response[:3], *model.design.matrix.T, model.design.offset]
+    columns += [term.grouping.codes for term in model.random]
+    return {"model": f"{model.formula}; {model.family!r}", "data": digest(columns)}
+
+
+def _recorded(attrs: dict[str, Any], diagnosis: str, course: Course) -> dict[str, Any]:
     """The attributes as a netCDF file can hold them; a diagnosis is also issued as a warning."""
+    runner = course.runner
+    if course.kept < course.draws:
+        attrs = attrs | {"interrupted": 1}
+        cut = f"Interrupted after {course.kept:,} of {course.draws:,} draws a chain."
+        diagnosis = f"{cut} {diagnosis}".strip()
     if diagnosis:
         warnings.warn(diagnosis, ReliabilityWarning, stacklevel=3)
     return attrs | {
@@ -149,8 +184,7 @@ def _recorded(attrs: dict[str, Any], diagnosis: str, runner: Runner) -> dict[str
 class _Run(NamedTuple):
     store: Store
     method: str
-    warmup: int | None
-    runner: Runner
+    course: Course
 
     def require_something(self) -> None:
         if not self.store.arrays:
@@ -158,18 +192,22 @@ class _Run(NamedTuple):
 
 
 def _posterior(model: Model, run: _Run) -> dict[str, Any]:
-    store, method, warmup, runner = run
-    posterior, (chains, draws) = Target.posterior(model), store.grid
+    store, method, course = run
+    posterior, runner = Target.posterior(model), course.runner
     store.begin(model)
     run.require_something()
     kernel, pilot, reason = selection.tune(posterior, method, runner)
-    starts, coefs = pilot.resample(chains, runner.generator()), len(model.coef_names)
-    for chain, first, (points, stats) in pieces(kernel, starts, draws, warmup, runner):
+    starts, coefs = pilot.resample(store.grid[0], runner.generator()), len(model.coef_names)
+
+    def add(chain: int, first: int, steps: Steps) -> None:
+        points, stats = steps
         stats.pop("ordinate", None)
         if "lp" in stats:
             stats["lp"] = stats["lp"] - kernel.target.log_jacobian
         values = kernel.target.parameters(points)
         store.add(chain, first, Parameters(values[:, :coefs], values[:, coefs:]), stats)
+
+    course.run(kernel, starts, store, add)
     return {"method": kernel.name, "reason": reason, "priors": posterior.prior.description}
 
 
@@ -197,13 +235,16 @@ def _h_likelihood(
 
 
 def _blocked(target: MixedTarget, run: _Run, finish: Any) -> dict[str, Any]:
-    store, method, warmup, runner = run
+    store, method, course = run
     run.require_something()
-    (chains, draws), rng = store.grid, runner.generator()
-    kernel, trial = tuning.tune(target, method, runner)
+    chains, rng = store.grid[0], course.runner.generator()
+    kernel, trial = tuning.tune(target, method, course.runner)
     starts = trial[np.linspace(len(trial) - 1, 0, chains, endpoint=False).astype(int)]
-    for chain, first, (points, stats) in pieces(kernel, starts, draws, warmup, runner):
-        store.add(chain, first, kernel.target.parameters(finish(points, rng)), stats)
+
+    def add(chain: int, first: int, steps: Steps) -> None:
+        store.add(chain, first, kernel.target.parameters(finish(steps.points, rng)), steps.stats)
+
+    course.run(kernel, starts, store, add, [rng])
     return {"method": kernel.method, "reason": kernel.description}
 
 

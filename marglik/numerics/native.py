@@ -1,5 +1,6 @@
 """Calls from kernels to compiled code elsewhere: our own loops by address, and BLAS threads."""
 
+import threading
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -36,7 +37,28 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+class _BlasLimit:
+    """The limit is the whole process's, so it is lifted only when the last thread has left."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = _thread_pools().limit(limits=1, user_api="blas")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+_BLAS_LIMIT = _BlasLimit()
+
+
 def single_threaded_blas() -> AbstractContextManager[object]:
     """Keep BLAS to one thread: ours are the parallel ones, and its sums vary with its count."""
-    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
-    return limit
+    return _BLAS_LIMIT

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -14,6 +15,7 @@ from marglik.models.model import Model
 from marglik.models.parameters import Parameters, conditional
 from marglik.models.random_terms import RandomTerm
 from marglik.numerics.arrays import Floats, Integers
+from marglik.numerics.threads import spans
 from marglik.prediction import kinds
 from marglik.samplers.runner import Runner
 
@@ -59,17 +61,23 @@ class Simulator:
         """Run a task on each piece of ``size`` simulations, at ``cost`` nanoseconds a value."""
         count, length = len(self.order), len(self.rows.rows)
         size = size or max(_CELLS // max(length, 1), 1)
-        parts = [self._part(self.order[start : start + size]) for start in range(0, count, size)]
+        parts = spans(count, size)
         generators = [runner.generator() for _ in parts]
-        results = runner.map(task, parts, generators, work=cost * count * length)
+        results = runner.map(
+            partial(self._on_part, task), parts, generators, work=cost * count * length
+        )
         for done, result in enumerate(results, 1):
             runner.report(stage, done, len(parts))
             yield result
 
-    def _part(self, order: Integers) -> "Simulator":
+    def _on_part[T](
+        self, task: Callable[["Simulator", Generator], T], part: slice, rng: Generator
+    ) -> T:
+        order = self.order[part]
         if len(self.parameters.coef) == 1:
-            return replace(self, order=order)
-        return replace(self, parameters=self.parameters.take(order), order=np.arange(len(order)))
+            return task(replace(self, order=order), rng)
+        own = replace(self, parameters=self.parameters.take(order), order=np.arange(len(order)))
+        return task(own, rng)
 
     def run(self, runner: Runner) -> Floats:
         """All the simulations."""

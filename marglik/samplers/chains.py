@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.random import Generator
 
 from marglik.numerics.arrays import Floats
 from marglik.numerics.jit import inline
+from marglik.numerics.threads import spans
 from marglik.samplers.density import Density
 from marglik.samplers.runner import PIECE, Runner
 
@@ -59,43 +61,96 @@ def accepts(log_ratio: float, rng: Generator) -> bool:
     return log_ratio > -rng.standard_exponential()
 
 
-def _advance(kernel: Mover, point: Floats, count: int, rng: Generator) -> tuple[Steps, Generator]:
+def _advance(
+    kernel: Mover, point: Floats, counts: list[int], rng: Generator
+) -> tuple[list[Steps], Generator]:
+    found = []
+    for count in counts:
+        found.append(kernel.advance(point, count, rng))
+        point = found[-1].points[-1].copy()
     # The generator goes back too, because another process advances only its own copy.
-    return kernel.advance(point, count, rng), rng
+    return found, rng
+
+
+class Chains:
+    """One chain from each row of ``starts``.
+
+    Attributes
+    ----------
+    done, points, generators
+        The steps that every chain has taken, warm-up included; and all that the next depend on.
+    """
+
+    def __init__(
+        self, kernel: Mover, starts: Floats, draws: int, warmup: int | None, runner: Runner
+    ) -> None:
+        self.kernel, self.runner = kernel, runner
+        self.warmup = kernel.warmup if warmup is None else warmup
+        self.done, self.total = 0, self.warmup + draws
+        self.points = np.array(starts, order="C")
+        self.generators = [runner.generator() for _ in starts]
+        self._task = partial(_advance, kernel)
+        self._piece = int(np.clip(PIECE / kernel.work, math.ceil(16 / kernel.evaluations), 4096))
+
+    def advance(self) -> Iterator[tuple[int, int, Steps]]:
+        """Move all chains on a little; give each kept piece with its chain and first draw."""
+        piece, chains, runner = self._piece, len(self.points), self.runner
+        together = np.clip(runner.trip * PIECE / (piece * self.kernel.work), 1, runner.trip)
+        length = min(piece * int(together), self.total - self.done)
+        counts = [span.stop - span.start for span in spans(length, piece)]
+        arguments = self.points.copy(), [counts] * chains, self.generators
+        results = list(runner.map(self._task, *arguments, work=chains * length * self.kernel.work))
+        for turn, count in enumerate(counts):
+            skipped = max(self.warmup - self.done, 0)
+            for chain, (found, self.generators[chain]) in enumerate(results):
+                points, stats = found[turn]
+                self.points[chain] = points[-1]
+                if skipped < count:
+                    kept = Steps(points[skipped:], {k: v[skipped:] for k, v in stats.items()})
+                    yield chain, self.done + skipped - self.warmup, kept
+            self.done += count
+        runner.report(f"Sampling ({self.kernel.name})", self.done, self.total)
 
 
 def pieces(
     kernel: Mover, starts: Floats, draws: int, warmup: int | None, runner: Runner
 ) -> Iterator[tuple[int, int, Steps]]:
     """Run one chain from each row of ``starts``; give each piece with its chain and first draw."""
-    warmup = kernel.warmup if warmup is None else warmup
-    piece = int(np.clip(PIECE / kernel.work, math.ceil(16 / kernel.evaluations), 4096))
-    chains, total = len(starts), warmup + draws
-    current = np.array(starts, order="C")
-    generators = [runner.generator() for _ in starts]
-    for done in range(0, total, piece):
-        count, skipped = min(piece, total - done), max(warmup - done, 0)
-        arguments = [kernel] * chains, current.copy(), [count] * chains, list(generators)
-        results = runner.map(_advance, *arguments, work=chains * count * kernel.work)
-        for chain, ((points, stats), generators[chain]) in enumerate(results):
-            current[chain] = points[-1]
-            if skipped < count:
-                kept = Steps(points[skipped:], {k: v[skipped:] for k, v in stats.items()})
-                yield chain, done + skipped - warmup, kept
-        runner.report(f"Sampling ({kernel.name})", done + count, total)
+    chains = Chains(kernel, starts, draws, warmup, runner)
+    while chains.done < chains.total:
+        yield from chains.advance()
+
+
+class Kept:
+    """Every point of some chains, and their statistics, as (chain, draw, ...)."""
+
+    def __init__(self, chains: int, draws: int, dimension: int) -> None:
+        self.points = np.empty((chains, draws, dimension))
+        self.stats: dict[str, Floats] = {}
+
+    def add(self, chain: int, first: int, steps: Steps) -> None:
+        at = slice(first, first + len(steps.points))
+        self.points[chain, at] = steps.points
+        for name, values in steps.stats.items():
+            if name not in self.stats:
+                self.stats[name] = np.empty(self.points.shape[:2], values.dtype)
+            self.stats[name][chain, at] = values
+
+    def first(self, draws: int) -> dict[str, Floats]:
+        """Views of each array's first draws; a statistic's name starts with a colon."""
+        stats = {f":{name}": values for name, values in self.stats.items()}
+        return {name: a[:, :draws] for name, a in ({"points": self.points} | stats).items()}
+
+    def shorten(self, draws: int) -> None:
+        self.points = self.points[:, :draws]
+        self.stats = {name: values[:, :draws] for name, values in self.stats.items()}
 
 
 def run_chains(
     kernel: Mover, starts: Floats, draws: int, runner: Runner, warmup: int | None = None
 ) -> Steps:
     """Run one chain from each row of ``starts``, and keep every draw."""
-    points = np.empty((len(starts), draws, starts.shape[1]))
-    stats: dict[str, Floats] = {}
-    for chain, first, steps in pieces(kernel, starts, draws, warmup, runner):
-        at = slice(first, first + len(steps.points))
-        points[chain, at] = steps.points
-        for name, values in steps.stats.items():
-            if name not in stats:
-                stats[name] = np.empty(points.shape[:2], values.dtype)
-            stats[name][chain, at] = values
-    return Steps(points, stats)
+    kept = Kept(len(starts), draws, starts.shape[1])
+    for piece in pieces(kernel, starts, draws, warmup, runner):
+        kept.add(*piece)
+    return Steps(kept.points, kept.stats)
