@@ -193,7 +193,7 @@ def _check_room_for_variances(h: HLikelihood) -> None:
 
 def _check_variation(h: HLikelihood, found: Maximum) -> None:
     """Refuse a fit whose residuals, or some rows' variances, have shrunk to rounding error."""
-    if not h.model.family.continuous:
+    if not (h.model.family.continuous and len(h.d)):
         return
     rough = h.model.family.rough_predictor(h.model.response)
     floor = 1e-13 * np.abs(rough).max()

@@ -171,7 +171,7 @@ class HLikelihood:
 
     def unit(self, parameters: Floats) -> float:
         """A typical change in the linear predictor that one row can only just show."""
-        if not self.conditional.quadratic:
+        if self.conditional.dispersion != "sigma":
             return 1.0
         typical = float(parameters[self.spread] @ self._typical_d) + self._typical_offset
         return math.exp(min(typical, 700.0))

@@ -207,13 +207,13 @@ class _Search:
 
     def climb(self, u: Floats, eta: Floats, tolerance: float) -> Mode:
         rows, density, value = self.evaluate(u, eta)
-        previous_gain, reach = math.inf, _LONGEST_STEP
+        previous_gain, reach, unit = math.inf, _LONGEST_STEP, self.h.unit(self.parameters)
         for _ in range(_MOST_STEPS):
             if not math.isfinite(value):
                 break
             curvature, step, coef_step, gain = self.newton(rows.score, rows.weight, density)
             move = curvature.predictor(step, coef_step if self.joint else None)
-            longest = abs(move[blas.idamax(move)])
+            longest = abs(move[blas.idamax(move)]) / unit
             # Gains stop falling quadratically at the rounding floor, and under separation.
             stalled = 0.01 * previous_gain < gain < 1e-11
             if (longest < tolerance and gain < tolerance) or stalled:
