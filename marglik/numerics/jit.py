@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,27 +19,43 @@ _KERNEL: dict[str, Any] = _OPTIONS | {"cache": True, "nogil": True, "no_cfunc_wr
 _KERNEL["_nrt"] = True  # Or it would inherit the setting of a lean caller.
 _SUMMING: dict[str, Any] = _OPTIONS | {"fastmath": {"contract", "reassoc", "nsz"}}
 _LEAN: dict[str, Any] = _KERNEL | _SUMMING | {"_nrt": False}
+_PACKAGE = Path(__file__).parent.parent
+_IMPORT = re.compile(rb"from (marglik\.[\w.]+) import (\([^)]*|.*)")
 
 
 @cache
-def cache_folder() -> Path:
-    """Where compiled kernels are kept: a folder named by a hash of their sources.
+def _source(module: str) -> tuple[bytes, list[str]]:
+    """A module's text if kernels can depend on it, and the modules of ours that it may import."""
+    stem = _PACKAGE.joinpath(*module.split(".")[1:])
+    found = [path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]
+    text = found[0].read_bytes() if found else b""
+    imported = []
+    for package, names in _IMPORT.findall(text):
+        parts = [package, *(package + b"." + n for n in re.findall(rb"\b[a-z]\w*", names))]
+        imported += [part.decode() for part in parts]
+    return text if b"numerics.jit" in text or b"NamedTuple" in text else b"", imported
+
+
+@cache
+def cache_folder(module: str) -> Path:
+    """Where a module's kernels are kept: a folder named by a hash of all that it imports.
 
     Numba alone would keep serving a caller after its callee in another file has changed.
     """
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        source = path.read_bytes()
-        if b"numerics.jit" in source or b"NamedTuple" in source:
-            digest.update(source)
+    reached, waiting = set(), [module]
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached.add(name)
+            waiting += _source(name)[1]
+    texts = [Path(__file__).read_bytes(), *(_source(name)[0] for name in sorted(reached))]
     root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("marglik")
-    return Path(root) / digest.hexdigest()[:16]
+    return Path(root) / hashlib.sha256(b"".join(texts)).hexdigest()[:16]
 
 
 @contextmanager
-def _our_cache() -> Iterator[None]:
+def _our_cache(function: Callable[..., Any]) -> Iterator[None]:
     config: Any = numba.config
-    previous, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder())
+    previous, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder(function.__module__))
     try:
         yield
     finally:
@@ -47,7 +64,7 @@ def _our_cache() -> Iterator[None]:
 
 def jit[F: Callable[..., Any]](function: F) -> F:
     """Compile a kernel on its first call; it releases the GIL and is cached on disk."""
-    with _our_cache():
+    with _our_cache(function):
         return cast(F, numba.njit(**_KERNEL)(function))
 
 
@@ -66,7 +83,7 @@ def lean[F: Callable[..., Any]](function: F) -> F:
 
     In loops over short slices the counting takes longer than the arithmetic.
     """
-    with _our_cache():
+    with _our_cache(function):
         return cast(F, numba.njit(**_LEAN)(function))
 
 
@@ -75,7 +92,7 @@ def by_address(signature: Any, function: Callable[..., Any]) -> Any:
 
     Kernels then compile once for all families, and a family only when it is used.
     """
-    with _our_cache():
+    with _our_cache(function):
         return numba.cfunc(signature, cache=True, **_SUMMING)(function)
 
 
@@ -84,5 +101,5 @@ def merged[F: Callable[..., Any]](function: F) -> F:
 
     A call copies every field of every array in its tuples, which can take longer than the work.
     """
-    with _our_cache():
+    with _our_cache(function):
         return cast(F, numba.njit(forceinline=True, **_LEAN)(function))
