@@ -21,8 +21,10 @@ from marglik.interface.sensitivity import Sensitivity, sensitivity
 from marglik.interface.simulated_tests import BootstrapTest, LaplaceCheck
 from marglik.interface.study import Study
 from marglik.interface.tables import read_table
+from marglik.models import logpdf
 from marglik.models.custom import CustomModel, Parameter
 from marglik.models.model import Model
+from marglik.models.own_latent import LatentModel
 from marglik.models.priors import (
     JZS,
     LKJ,
@@ -70,6 +72,7 @@ __all__ = [
     "InverseGamma",
     "Jeffreys",
     "LaplaceCheck",
+    "LatentModel",
     "LogNormal",
     "MarginalMeans",
     "Model",
@@ -94,6 +97,7 @@ __all__ = [
     "effect_intervals",
     "evidence",
     "fit",
+    "logpdf",
     "plot_uncertainty",
     "prior_predictive",
     "read_table",

@@ -79,7 +79,7 @@ def maximise(
         if distance > 0.1 or moved.dot(change) <= 0:
             information, reach = objective.information(point), objective.reach(point)
         if distance < 0.3:
-            information = _secant_update(information.copy(), moved, change, information.dot(moved))
+            information = secant_update(information.copy(), moved, change, information.dot(moved))
     return Ascent(point, information, False)
 
 
@@ -104,7 +104,7 @@ def _line_search(objective: Objective, point: Point, step: Floats, inner: float)
 
 
 @jit
-def _secant_update(information: Floats, moved: Floats, change: Floats, predicted: Floats) -> Floats:
+def secant_update(information: Floats, moved: Floats, change: Floats, predicted: Floats) -> Floats:
     """BFGS, in place: make the ``predicted`` change of the gradient the one that was seen."""
     seen = expected = 0.0
     for j in range(len(moved)):

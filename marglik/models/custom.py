@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy.special import expit, log_expit, logit
 
 from marglik.errors import InputError, unknown
 from marglik.models.user_function import UserFunction
-from marglik.numerics.arrays import Floats
+from marglik.numerics.arrays import Flags, Floats
 
 MAX_PARAMETERS = 200
 
@@ -42,7 +43,7 @@ class Layout:
         self.shapes: dict[str, tuple[int, ...]] = {}
         parts = [np.zeros((3, 0))]
         for name, given in parameters.items():
-            self.shapes[name], limits = _declared(name, given)
+            self.shapes[name], limits = _declared(name, given, most)
             parts.append(limits)
         self.lower, self.upper, self.start = np.hstack(parts)
         if len(self.lower) > most:
@@ -50,8 +51,16 @@ class Layout:
                 f"The model has {len(self.lower):,} parameters; the limit is {most:,}. "
                 "Integrate some out, or write random effects in a formula."
             )
-        self.owners = tuple(n for n, shape in self.shapes.items() for _ in np.ndindex(shape))
-        self.names = tuple(
+
+    @cached_property
+    def owners(self) -> tuple[str, ...]:
+        """The parameter that each entry belongs to."""
+        return tuple(n for n, shape in self.shapes.items() for _ in range(math.prod(shape)))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The name of each entry, such as ``b[0]``."""
+        return tuple(
             f"{name}[{','.join(map(str, index))}]" if index else name
             for name, shape in self.shapes.items()
             for index in np.ndindex(shape)
@@ -84,14 +93,14 @@ class Layout:
         raise unknown("parameter", name, dict.fromkeys(self.owners + self.names))
 
 
-def _declared(name: str, given: Declaration) -> tuple[tuple[int, ...], Floats]:
+def _declared(name: str, given: Declaration, most: int) -> tuple[tuple[int, ...], Floats]:
     if not isinstance(name, str) or name in ("chain", "draw"):
         raise InputError(f"{name!r} cannot name a parameter; use text, but not chain or draw.")
     try:
         own = given if isinstance(given, Parameter) else Parameter(*(given or ()))
         shape = np.broadcast_to(0.0, own.shape).shape
-        if math.prod(shape) > 1000 * MAX_PARAMETERS:
-            raise ValueError(f"its shape is far past the limit of {MAX_PARAMETERS} entries")
+        if math.prod(shape) > most + 1000 * MAX_PARAMETERS:
+            raise ValueError(f"its shape is far past the limit of {most:,} entries")
         pairs = (own.lower, -np.inf), (own.upper, np.inf), (own.start, np.nan)
         limits = [
             np.broadcast_to(np.asarray(d if v is None else v, float), shape) for v, d in pairs
@@ -106,18 +115,24 @@ def _declared(name: str, given: Declaration) -> tuple[tuple[int, ...], Floats]:
     return shape, flat
 
 
-def bounded(points: Floats, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-    """Values within the bounds from rows of real numbers, and each entry's log Jacobian."""
-    values, logs = points.copy(), np.zeros(points.shape)
-    for j in np.flatnonzero(np.isfinite(lower) | np.isfinite(upper)):
-        x, width = points[:, j], upper[j] - lower[j]
-        if width < math.inf:
-            values[:, j] = lower[j] + width * expit(x)
-            logs[:, j] = math.log(width) + log_expit(x) + log_expit(-x)
-        elif upper[j] == math.inf:
-            values[:, j], logs[:, j] = lower[j] + np.exp(x), x
-        else:
-            values[:, j], logs[:, j] = upper[j] - np.exp(-x), -x
+def bounded(points: Any, lower: Floats, upper: Floats) -> tuple[Any, Any]:
+    """Values within the bounds from real numbers, plain or traced, and each one's log Jacobian."""
+    values, logs = points, np.zeros(points.shape)
+    has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
+
+    def put(chosen: Flags, value: Any, log: Any) -> tuple[Any, Any]:
+        if chosen.all():
+            return value, log
+        return np.where(chosen, value, values), np.where(chosen, log, logs)
+
+    with np.errstate(all="ignore"):
+        if (chosen := has_lower & ~has_upper).any():
+            values, logs = put(chosen, lower + np.exp(points), points)
+        if (chosen := has_upper & ~has_lower).any():
+            values, logs = put(chosen, upper - np.exp(-points), -points)
+        if (chosen := has_lower & has_upper).any():
+            log = np.log(upper - lower) + log_expit(points) + log_expit(-points)
+            values, logs = put(chosen, lower + (upper - lower) * expit(points), log)
     return values, logs
 
 

@@ -53,7 +53,7 @@ def _batched(function: Callable[..., float], token: UUID) -> Any:
     return numba.njit(nogil=True)(loop)
 
 
-def _protected(value: Any) -> Any:
+def protected(value: Any) -> Any:
     """A column as an array, and any array as a copy that the function cannot change."""
     is_column = hasattr(value, "to_numpy") and not hasattr(value, "columns")
     if not (is_column or isinstance(value, list | np.ndarray)):
@@ -96,7 +96,7 @@ class UserFunction:
             if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
                 raise InputError(f"{self.role} must name its arguments; remove *{name}.")
             if name in data:
-                self._constants[name] = _protected(data[name])
+                self._constants[name] = protected(data[name])
             elif name not in parameters and argument.default is argument.empty:
                 raise unknown(f"argument of {self.role},", name, [*parameters, *data])
             elif name not in parameters:

@@ -1,7 +1,7 @@
 """H = L D Lᵀ on a fixed pattern: solves, the determinant, and the inverse where H has entries."""
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.jit import inline, jit
@@ -44,6 +44,40 @@ class SparseCholesky:
             tail[:] = lapack.dpotrs(self._block, tail.T, lower=1)[0].T
         _backward(start, rows, self.values, solved)
         return solved
+
+    def root_solve(self, sides: Floats) -> Floats:
+        """R⁻¹ times each row of ``sides``, for the upper triangle R with H = RᵀR."""
+        start, rows, dense, _ = self.pattern
+        solved = sides.copy()
+        solved[:, : self._head] /= np.sqrt(self.values[start[:-1]])
+        if dense and len(sides):
+            tail = solved[:, self._head :]
+            tail[:] = lapack.dtrtrs(self._block, tail.T, lower=1, trans=1)[0].T
+        _backward(start, rows, self.values, solved)
+        return solved
+
+    def transposed_root_solve(self, sides: Floats) -> Floats:
+        """R⁻ᵀ times each row."""
+        start, rows, dense, _ = self.pattern
+        solved = sides.copy()
+        _forward(start, rows, self.values, solved)
+        solved[:, : self._head] *= np.sqrt(self.values[start[:-1]])
+        if dense and len(sides):
+            tail = solved[:, self._head :]
+            tail[:] = lapack.dtrtrs(self._block, tail.T, lower=1)[0].T
+        return solved
+
+    def root_times(self, sides: Floats) -> Floats:
+        """R times each row."""
+        (start, rows, dense, _), head = self.pattern, self._head
+        product, unit = sides.copy(), self.values[: len(rows)].copy()
+        unit[start[:-1]] = 1.0
+        if head:
+            sums = np.add.reduceat(sides[:, rows] * unit, start[:-1], axis=1)
+            product[:, :head] = sums * np.sqrt(self.values[start[:-1]])
+        if dense:
+            product[:, head:] = blas.dtrmm(1.0, self._block, sides[:, head:], side=1, lower=1)
+        return product
 
     def selected_inverse(self, seed: Floats | None = None) -> Floats:
         """The entries of H⁻¹ on the pattern, which are the derivatives of log det H.

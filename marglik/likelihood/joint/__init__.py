@@ -1,0 +1,1 @@
+"""The general engine: Laplace fits of any joint density."""

@@ -1,0 +1,168 @@
+"""The Laplace fit of a latent model, and the errors of anything that it estimates."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from marglik.errors import EstimationError, InputError, unknown
+from marglik.likelihood.joint.laplace import Laplace, SecondOrder, State
+from marglik.likelihood.joint.search import Search, Summit
+from marglik.models.joint import Factor
+from marglik.models.latent import Latent
+from marglik.numerics.arrays import Flags, Floats
+from marglik.numerics.native import single_threaded_blas
+
+CRITERIA = {"laplace": Laplace, "laplace2": SecondOrder}
+_THREADED = 5000
+
+# What an error takes as known: all that is not integrated; those but for the coefficients; or
+# nothing (Kass and Steffey 1989).
+type Known = Literal["parameters", "dispersions", "nothing"]
+
+
+@dataclass(frozen=True, eq=False)
+class JointEstimate:
+    """The maximum of a criterion, in the engine's coordinates."""
+
+    model: Latent
+    search: Search
+    summit: Summit
+
+    @property
+    def state(self) -> State:
+        return self.summit.state
+
+    @property
+    def criterion(self) -> Laplace:
+        return self.search.criterion
+
+    @property
+    def integration(self) -> str:
+        """``"exact"``, ``"laplace"`` or ``"laplace2"``."""
+        named = next(name for name, kind in CRITERIA.items() if type(self.criterion) is kind)
+        return "exact" if self.criterion.is_exact else named
+
+    @cached_property
+    def on_boundary(self) -> Flags:
+        """For every coordinate, whether it has run to a bound."""
+        flags = np.zeros(self.model.size, bool)
+        flags[self.search.free] = self.search.flat(self.summit.information)
+        return flags
+
+    @cached_property
+    def spread(self) -> Floats | None:
+        """Rows S over all coordinates, the peak's movement included, with SᵀS their covariance.
+
+        Those on a boundary count as known. It is None unless the maximum is a proper one.
+        """
+        return self._spread(~self.on_boundary[self.search.free])
+
+    @cached_property
+    def coefficient_spread(self) -> Floats | None:
+        """The same with only the coefficients estimated."""
+        return self._spread(np.isin(self.search.free, self.model.places(self.model.coefficients)))
+
+    def _spread(self, moving: Flags) -> Floats | None:
+        information = self.summit.information[np.ix_(moving, moving)]
+        if not (information.diagonal() > 0).all():
+            return None
+        units = information.diagonal() ** -0.5
+        sizes, turn = np.linalg.eigh(information * units * units[:, None])
+        if sizes.min(initial=1.0) < 1e-11:
+            return None
+        rows = np.zeros((len(sizes), self.model.size))
+        rows[:, self.search.free[moving]] = (turn / np.sqrt(sizes)).T * units
+        return self.criterion.drift(self.state, rows)
+
+    @cached_property
+    def quantities(self) -> dict[str, tuple[Floats, Any]]:
+        """Each parameter and reported quantity, with the sparse Jacobian of its flat entries."""
+        return self.model.linearised(self.state.point)
+
+    def variances(self, jacobian: Any, known: Known = "nothing") -> Floats:
+        """Those of the errors of quantities with this Jacobian, by the delta method."""
+        factor, inner, moved = self._parts(jacobian, known)
+        return (moved**2).sum(axis=1) + (0.0 if factor is None else factor.variances(inner))
+
+    def covariance(self, jacobian: Any, known: Known = "nothing") -> Floats:
+        """The whole matrix, for a few quantities."""
+        factor, inner, moved = self._parts(jacobian, known)
+        return moved @ moved.T + (
+            0.0 if factor is None else inner @ factor.solve(inner.toarray()).T
+        )
+
+    def _parts(self, jacobian: Any, known: Known) -> tuple[Factor | None, Any, Floats]:
+        criterion, factor, count = self.criterion, self.state.factor, jacobian.shape[0]
+        if known == "parameters":
+            if len(criterion.profiled):
+                block = criterion.effects
+                factor = block.expand(self.state.point).factor(0.0) if block else None
+            return factor, jacobian[:, criterion.integrated], np.zeros((count, 0))
+        spread = self.spread if known == "nothing" else self.coefficient_spread
+        moved = np.full((count, 1), math.nan) if spread is None else jacobian @ spread.T
+        return factor, jacobian[:, criterion.inner], moved
+
+
+@contextmanager
+def calculating(model: Latent) -> Iterator[None]:
+    """The setting for work on a joint density. Trial steps may overflow, and are then rejected."""
+    threads = nullcontext() if model.size > _THREADED else single_threaded_blas()
+    with threads, np.errstate(all="ignore"):
+        yield
+
+
+def warped(model: Latent) -> Flags:
+    """The coordinates that are logs or logits."""
+    return np.isfinite(model.layout.lower) | np.isfinite(model.layout.upper)
+
+
+def criterion_of(model: Latent, integration: str = "laplace") -> Laplace:
+    """The model's adjusted profile."""
+    if (kind := CRITERIA.get("laplace" if integration == "auto" else integration)) is None:
+        raise unknown("integration for this model,", integration, ["auto", *CRITERIA])
+    return kind(model.joint, model.places(model.random), model.places(model.profiled))
+
+
+def estimate_joint(
+    model: Latent, integration: str = "laplace", start: Floats | None = None
+) -> JointEstimate:
+    """Fit a model, from its parameters' own starts or from a point."""
+    with calculating(model):
+        criterion = criterion_of(model, integration)
+        if isinstance(criterion, SecondOrder) and start is None:
+            start = estimate_joint(model).state.point
+        search = Search(criterion, criterion.outer, warped(model))
+        summit = search.settle(_first_state(model, criterion, start))
+    if isinstance(criterion, SecondOrder) and not summit.converged:
+        raise EstimationError("The second-order criterion diverges. Use integration='laplace'.")
+    return JointEstimate(model, search, summit)
+
+
+def _first_state(model: Latent, criterion: Laplace, start: Floats | None) -> State:
+    """At the start, or else at ever more scattered points."""
+    middle = model.point_of(model.layout.start) if start is None else start
+    rng, any_finite = np.random.default_rng(0), False
+    for scatter in (0.0, *np.geomspace(0.1, 10, 30)):
+        point = middle + scatter * rng.standard_normal(len(middle)) if scatter else middle
+        if not math.isfinite(model.joint.log_density(point[None])[0]):
+            continue
+        try:
+            any_finite, state = True, criterion(point)
+        except np.linalg.LinAlgError:
+            continue
+        if math.isfinite(state.value + state.gradient[criterion.outer].sum()):
+            return state
+    if not any_finite:
+        raise InputError(
+            "The log density is not finite at any point that was tried. Check the data for missing "
+            "values, and the bounds; or give each parameter a start."
+        )
+    raise EstimationError(
+        "The joint density has no smooth maximum in the random effects. Check that each has a "
+        "density or is pinned down by the data, and that a positive one is declared so."
+    )
