@@ -18,6 +18,7 @@ from marglik.models.columns import Values, as_factor
 type Functions = Mapping[str, Callable[..., Any]]
 
 MAX_BASIS_COLUMNS = 200
+MAX_DEPTH = 200
 _WORD = re.compile(
     r"""(?P<text>"[^"]*"|'[^']*')|`(?P<quoted>[^`]+)`"""
     r"|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)L?|(?P<name>(?:[^\W\d]|\.)[\w.]*)"
@@ -60,6 +61,8 @@ def _basis(name: str) -> Callable[..., Any]:
     """One of formulaic's bases as a matrix; the second argument is its size, as in R."""
 
     def build(x: Any, *size: Any, _state: dict[str, Any], **options: Any) -> Any:
+        if np.ndim(x) != 1:
+            raise ValueError(f"{name}() takes one column")
         options |= dict(zip(["degree" if name == "poly" else "df"], size, strict=bool(size)))
         for key in {"df", "degree"} & set(options):
             if not 1 <= options[key] <= MAX_BASIS_COLUMNS or options[key] % 1:
@@ -83,7 +86,9 @@ def _basis(name: str) -> Callable[..., Any]:
     return build
 
 
-def _relevel(values: Values, ref: object, _state: dict[str, Any]) -> Values:
+def _relevel(values: Values, ref: Any, _state: dict[str, Any]) -> Values:
+    if np.ndim(values) != 1 or np.ndim(ref):
+        raise ValueError("relevel() takes one column and one of its levels")
     factor = as_factor(values)
     first = str(as_factor(np.array([ref]))[0])
     if first not in factor.categories:
@@ -105,7 +110,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _numeric(getattr(np, name)) for name in ("mean", "median", "min", "max")},
     **{name: _basis(name) for name in ("poly", "bs", "cr")},
     "log": lambda x, base=math.e: np.log(_numbers(x)) / np.log(base),
-    "sd": _numeric(lambda x: x.std(ddof=1)),
+    "sd": _numeric(lambda x: x.std(ddof=1) if x.size > 1 else math.nan),
     "center": lambda x, _state: _numbers(x) - _state.setdefault("mean", _numbers(x).mean()),
     "scale": lambda x, **options: TRANSFORMS["scale"](_numbers(x), **options),
     "I": lambda x: x,
@@ -122,6 +127,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 # These keep what they learn from the training rows in ``_state``.
 _STATEFUL = ("poly", "bs", "cr", "center", "scale", "relevel")
+
+
+def _depth(node: ast.AST) -> int:
+    return 1 + max(map(_depth, ast.iter_child_nodes(node)), default=-1)
 
 
 def _is_column(value: Any) -> bool:
@@ -190,8 +199,16 @@ class Expression:
         try:
             python = _WORD.sub(self._translate, self.label)
             self._tree = ast.parse(python.strip(), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            is_deep = _depth(self._tree) > MAX_DEPTH
+        except (SyntaxError, ValueError):
             raise self._unreadable() from None
+        except (RecursionError, MemoryError):
+            is_deep = True
+        if is_deep:
+            raise InputError(
+                f"{self.label[:60]}... has operations nested over {MAX_DEPTH} deep; compute it as "
+                "a column of the data."
+            )
         nodes = list(ast.walk(self._tree))
         called = {node.func for node in nodes if isinstance(node, ast.Call)}
         read = [node for node in nodes if isinstance(node, ast.Name) and node not in called]
@@ -236,7 +253,7 @@ class Expression:
                 return array if array.dtype == bool else np.asarray(array, dtype=float)
         except InputError:
             raise
-        except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
+        except (TypeError, ValueError, ArithmeticError, IndexError, NotImplementedError) as error:
             raise InputError(f"Cannot evaluate {self.label}: {error}.") from error
 
     def _translate(self, match: re.Match[str]) -> str:
@@ -256,7 +273,7 @@ class Expression:
 
     def _unreadable(self) -> InputError:
         return InputError(
-            f"Cannot read {self.label!r} in the formula: use columns, numbers, arithmetic, "
+            f"Cannot read {self.label[:200]!r} in the formula: use columns, numbers, arithmetic, "
             "comparisons and function calls, with backticks round unusual column names."
         )
 
