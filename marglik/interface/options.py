@@ -31,19 +31,25 @@ class FileOptions:
     sep
         The separator, if it is not a comma, semicolon, tab or bar.
     decimal
-        The decimal mark.
+        The decimal mark, if the file's numbers do not show it.
     encoding
-        The text encoding.
+        The text encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    sheet
+        The sheet of a workbook, if not the first.
+    skip
+        The number of rows above the columns' names, if they are not found.
     """
 
     sep: str | None = None
-    decimal: str = "."
-    encoding: str = "utf-8-sig"
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    skip: int | None = None
 
     def read(self, data: str) -> pd.DataFrame:
         """A file, or else the bundled data set of that name."""
         if Path(data).is_file() or Path(data).suffix or Path(data).name != data:
-            return read_table(data, sep=self.sep, decimal=self.decimal, encoding=self.encoding)
+            return read_table(data, **vars(self))
         if data not in datasets.names():
             raise unknown("file or bundled data set", data, datasets.names())
         return datasets.load(data)
