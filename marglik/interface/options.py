@@ -2,6 +2,7 @@
 
 import ast
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,7 +64,8 @@ class ModelOptions:
     Parameters
     ----------
     family
-        gaussian, binomial, poisson, negative_binomial, gamma or betabinomial.
+        gaussian, binomial, poisson, negative_binomial, gamma or betabinomial; or the errors
+        "student_t(4)", cauchy, logistic, extreme_value, log_weibull, huber or "huber(k)".
     link
         For the binomial family: logit (the default), probit or cloglog.
     weights
@@ -71,7 +73,8 @@ class ModelOptions:
     offset
         The column of offsets; or write offset(...) in the formula.
     dispersion
-        A formula for the log of the residual standard deviation or shape, as in "~ sex".
+        A formula for the log of the residual standard deviation or shape, as in "~ sex"; or a
+        number at which to hold it.
     random_distribution
         normal, gamma or beta. Or for one grouping factor, as in "g=gamma"; repeat for others.
     """
@@ -86,6 +89,8 @@ class ModelOptions:
     def build(self, formula: str, table: pd.DataFrame, **more: Any) -> Model:
         laws = by_key(self.random_distribution, "=", "--random-distribution", "g=gamma")
         options: dict[str, Any] = vars(self) | {"random_distribution": laws or "normal"} | more
+        with suppress(TypeError, ValueError):
+            options["dispersion"] = float(options["dispersion"])
         return Model(formula, table, **options)
 
     def build_null(

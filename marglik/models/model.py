@@ -36,7 +36,9 @@ class Model:
         A pandas or polars frame, or a dict of columns. Rows with a missing value are dropped.
     family
         ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"negative_binomial"``, ``"gamma"`` or
-        ``"betabinomial"``.
+        ``"betabinomial"``. For other errors than normal ones: ``"student_t(4)"`` with its degrees
+        of freedom, ``"cauchy"``, ``"logistic"``, ``"extreme_value"``, ``"log_weibull"``,
+        ``"huber"`` or ``"huber(k)"``.
     link
         For the binomial family ``"logit"`` (the default), ``"probit"`` or ``"cloglog"``.
     priors
@@ -48,7 +50,7 @@ class Model:
         A column's name, or one number a row, added to the linear predictor.
     dispersion
         A formula such as ``"~ sex"`` for the log of the residual standard deviation (or, in the
-        families that have one, of the shape).
+        families that have one, of the shape). A number holds that scale or shape at a known value.
     random_distribution
         ``"normal"``, ``"gamma"`` (for the log link) or ``"beta"`` (for the logit link); or a dict
         of these by grouping factor.
@@ -72,7 +74,7 @@ class Model:
         priors: Priors | None = None,
         weights: str | ArrayLike | None = None,
         offset: str | ArrayLike | None = None,
-        dispersion: str | None = None,
+        dispersion: str | float | None = None,
         random_distribution: str | Mapping[str, str] = "normal",
         functions: Functions | None = None,
     ) -> None:
@@ -84,8 +86,13 @@ class Model:
         used_elsewhere = [extra for extra in extras.values() if isinstance(extra, str)]
         parsed = parse_formula(formula, [n for n in table.names if n not in used_elsewhere])
         if dispersion is not None and self.family.dispersion is None:
-            raise InputError(f"The {self.family.name} family has no dispersion to give a formula.")
-        spread, spread_offsets = ((), ()) if dispersion is None else parse_one_sided(dispersion)
+            raise InputError(f"The {self.family.name} family has no dispersion to model or hold.")
+        is_held = dispersion is not None and not isinstance(dispersion, str)
+        #: The log of a held dispersion, which is the offset of a design with no columns; else 0.
+        self.log_held = self.family.log_held(dispersion) if is_held else 0.0
+        spread, spread_offsets = (
+            parse_one_sided(dispersion) if isinstance(dispersion, str) else ((), ())
+        )
         variables = [*parsed.variables, *(v for term in spread for v in term), *spread_offsets]
         if any(v.identity == parsed.response.identity for term in spread for v in term):
             raise InputError(f"{parsed.response.label} is on both sides of the model; remove one.")
@@ -120,7 +127,7 @@ class Model:
             #: The random terms, those with most levels first.
             self.random, notes = random, list(noted)
             if dispersion is not None:
-                design = _design(spread, spread_offsets, 0.0, frame, sizes)
+                design = _design(spread, spread_offsets, self.log_held, frame, sizes)
                 self.dispersion = design.without_aliased(" from the dispersion", notes)
         self.notes += tuple(notes)
         self.effect_priors = assign_effect_priors(self.priors, random, self.family, self.dispersion)

@@ -115,7 +115,7 @@ class Coder:
         other.dispersion = None
         if model.dispersion is not None and self.needs.noise:
             matrix, names = self._code(coding.spread)
-            offset = self._offset(coding.spread_offsets)
+            offset = self._offset(coding.spread_offsets) + model.log_held
             other.dispersion = self._design(coding.spread, model.dispersion, matrix, names, offset)
         other.random = tuple(self._term(term, new_groups) for term in model.random)
         trials, weights = (
