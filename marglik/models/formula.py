@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from formulaic.errors import FormulaicError
@@ -20,6 +21,7 @@ from marglik.models.expressions import Expression
 
 MAX_FORMULA_LENGTH = 50_000
 MAX_TERMS = 5_000
+MAX_NESTING = 50
 INTERCEPT = "(Intercept)"
 
 # The variables that a term multiplies together; none for the intercept.
@@ -84,6 +86,8 @@ def _reading(text: str) -> Iterator[None]:
         raise InputError(f"The formula must be text such as 'y ~ x', not {type(text).__name__}.")
     if len(text) > MAX_FORMULA_LENGTH:
         raise InputError(f"The formula is over {MAX_FORMULA_LENGTH:,} characters; use '.'.")
+    if max(accumulate((c in "([{") - (c in ")]}") for c in text), default=0) > MAX_NESTING:
+        raise InputError(f"The formula's brackets are nested over {MAX_NESTING} deep; remove some.")
     try:
         yield
     except (FormulaicError, RecursionError) as error:
@@ -171,11 +175,11 @@ def _expand(
     def placeholder(variable: Expression) -> str:
         return f"v{variables.setdefault(variable.identity, (len(variables), variable))[0]}"
 
-    words = []
+    words, every_column = [], ""
     for token in tokens:
         if token.token == "." and dot:
             everything = (placeholder(Expression(name, is_column=True)) for name in dot)
-            words.append(f"({' + '.join(everything)})")
+            words.append(every_column := every_column or f"({' + '.join(everything)})")
         elif token.kind in (Token.Kind.NAME, Token.Kind.PYTHON):
             words.append(placeholder(_variable(token)))
         elif _is_bar(token):
@@ -211,7 +215,7 @@ def _products(text: str) -> list[list[str]]:
     if re.fullmatch(r"(1|v\d+)( \+ v\d+){0,200}", text):
         return [[], *([name] for name in dict.fromkeys(text.split(" + ")) if name != "1")]
     parser = DefaultFormulaParser()
-    if _most_terms(parser.get_ast(text)) > MAX_TERMS:
+    if text.count("v") > 4 * MAX_TERMS or _most_terms(parser.get_ast(text)) > MAX_TERMS:
         raise InputError(f"The formula expands to over {MAX_TERMS:,} terms; drop interactions.")
     expanded: Any = parser.get_terms(text)
     ordered = sorted(expanded.root, key=lambda term: term.degree)
@@ -230,10 +234,13 @@ def _most_terms(node: Any) -> int:
     if node.operator.symbol in ("^", "**"):
         text = str(node.args[1])
         degree = int(text) if text.isdecimal() and len(text) < 3 else MAX_TERMS
+        if degree == 0:
+            raise InputError("A power of terms must be 1 or more; for arithmetic, write I(x^0).")
         # formulaic visits all left^degree products before it merges them.
-        if degree * math.log(left) > math.log(200 * MAX_TERMS):
+        if degree * math.log(max(left, 2)) > math.log(200 * MAX_TERMS):
             return MAX_TERMS + 1
-        return total + sum(math.comb(left, k + 1) for k in range(min(degree, left)))
+        terms = sum(math.comb(left, k + 1) for k in range(min(degree, left)))
+        return total + max(terms, left**degree // 200)
     return total + left * right + (0 if node.operator.symbol == ":" else left + right)
 
 

@@ -78,6 +78,10 @@ class Model:
         random_distribution: str | Mapping[str, str] = "normal",
         functions: Functions | None = None,
     ) -> None:
+        #: The arguments but for the data and functions; a saved file makes the model from them.
+        self.arguments = {
+            k: v for k, v in locals().items() if k not in ("self", "data", "functions")
+        }
         self.formula = formula
         self.family = find_family(family, link)
         self.priors = Priors() if priors is None else priors
