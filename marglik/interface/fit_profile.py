@@ -1,29 +1,29 @@
-"""Intervals, p-values and a plot from one parameter's profile likelihood."""
+"""Intervals, p-values and significance functions from one parameter's profile likelihood."""
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import special
 
 from marglik.errors import InputError, ReliabilityWarning, unknown
-from marglik.interface.figures import plain
-from marglik.interface.fit_summary import number
-from marglik.interface.report import Report, Section
-from marglik.likelihood.comparison import tail_probability
-from marglik.likelihood.estimation import Estimate, computing
-from marglik.likelihood.parameters import Parameter, StandardDeviation
-from marglik.likelihood.profile import ProfilePath
-from marglik.likelihood.uncertainty import Uncertainty
+from marglik.interface import profile_plots
+from marglik.interface.fit_summary import number, probability
+from marglik.interface.report import Report, Section, jsonable
+from marglik.likelihood.higher.path import PIVOTS, WITH_Q, HigherPath
+from marglik.likelihood.paths import ONLY_LOCAL, Path, Pivot
+from marglik.numerics.arrays import Floats
 
-PIVOTS = ("r", "wald")
+ALTERNATIVES = ("two-sided", "less", "greater")
+# Multiplications in one Newton step, past which printing leaves the higher-order pivots out.
+_PRINTED_WORK = 2e7
 
 
 def normal_quantile(level: float) -> float:
@@ -38,102 +38,300 @@ class Profile(Report):
     """The profile of the ML log likelihood in one parameter.
 
     The pivot ``"r"`` is the signed root of the likelihood ratio; ``"wald"`` is the estimate over
-    its standard error (in the log of a dispersion, and the arcsine of a correlation).
+    its standard error (in the log of a dispersion, and the arcsine of a correlation). A model
+    without random effects also has ``"score"``, ``"rstar"``, ``"lugannani-rice"`` and
+    ``"modified-wald"``; and, if its errors have a scale, ``"rstar-frw"``. Each is positive where
+    the estimate is above the value tested. ``continuity=True`` corrects the pivots that rest on
+    r* for the discreteness of a logistic or log-linear model.
+
+    Examples
+    --------
+    >>> import marglik as ml
+    >>> table = {"hits": [7, 2], "misses": [3, 8], "x": [1, 0]}
+    >>> profile = ml.fit(ml.Model("cbind(hits, misses) ~ x", table, "binomial")).profile("x")
+    >>> [round(profile.pvalue(0, "rstar", continuity=c), 3) for c in (False, True)]
+    [0.027, 0.071]
     """
 
-    _fit: Estimate
-    _uncertainty: Uncertainty
-    _parameter: Parameter
+    _path: Path
 
     @property
     def name(self) -> str:
         """The parameter."""
-        return self._parameter.name
+        return self._path.name
+
+    @property
+    def pivots(self) -> tuple[str, ...]:
+        """The pivots that this parameter has."""
+        return self._path.pivots
 
     @property
     def estimate(self) -> float:
         """Its maximum-likelihood estimate."""
-        return self._fit.limits.get(self.name, self._parameter.to_natural(self._working))
-
-    def interval(self, level: float = 0.95, pivot: str = "r") -> tuple[float, float]:
-        """The lower and upper limits. One that the data do not set is the end of the range."""
-        size, parameter = normal_quantile(level), self._parameter
-        with self._computing(pivot):
-            if pivot == "wald":
-                ends = self._working + size * self._se * np.array([-1, 1])
-                lower, upper = np.clip(ends, *parameter.bounds).tolist()
-            else:
-                lower, upper = (self._limit(size, side) for side in (-1, 1))
-        return parameter.to_natural(lower), parameter.to_natural(upper)
-
-    def pvalue(self, value: float = 0.0, pivot: str = "r") -> float:
-        """The two-sided p-value of ``value``; for a variance of zero, allowing for the boundary."""
-        parameter, working = self._parameter, self._parameter.to_working(value)
-        if not math.isfinite(working):
-            raise InputError(f"{value!r} is outside the range of {self.name}.")
-        with self._computing(pivot):
-            if pivot == "wald":
-                return float(2 * special.ndtr(-abs(self._working - working) / self._se))
-            statistic = self._path.root(self._path.at(working)) ** 2
-        if isinstance(parameter, StandardDeviation) and working == 0:
-            return tail_probability(statistic, len(self._fit.h.terms[parameter.term].names), True)
-        return float(special.chdtrc(1, statistic))
-
-    def curve(self, level: float = 0.999, points: int = 41) -> pd.DataFrame:
-        """``value``, ``loglik`` and the signed root ``r`` across the interval of this level."""
-        size = normal_quantile(level)
-        with self._computing("r"):
-            path, rows = self._path, []
-            ends = [self._limit(size, side) for side in (-1, 1)]
-            first, last = (path.centre if math.isinf(end) else end for end in ends)
-            for value in np.linspace(first, last, points):
-                station = path.at(float(value))
-                root = math.copysign(path.root(station), path.centre - value)
-                rows.append((self._parameter.to_natural(value), station.loglik, root))
-        return pd.DataFrame(rows, columns=["value", "loglik", "r"])
-
-    def plot(self, level: float = 0.95, ax: Any = None) -> Any:
-        """Draw the profile with the interval of this level, and return the matplotlib axes."""
-        from matplotlib import pyplot
-
-        ax = ax or pyplot.subplots()[1]
-        curve = self.curve(max(level, 0.999))
-        ax.plot(curve["value"], -0.5 * curve["r"] ** 2)
-        ax.axhline(-0.5 * normal_quantile(level) ** 2, color="grey", linestyle=":")
-        for limit in filter(math.isfinite, self.interval(level)):
-            ax.axvline(limit, color="grey", linestyle=":")
-        ax.set(xlabel=plain(self.name), ylabel="profile log likelihood, less its maximum")
-        return ax
-
-    def sections(self) -> list[Section]:
-        limits = [[number(limit) for limit in self.interval(0.95, pivot)] for pivot in PIVOTS]
-        table = pd.DataFrame(limits, pd.Index(PIVOTS, name="pivot"), ["2.5%", "97.5%"])
-        return [{"Parameter": self.name, "ML estimate": number(self.estimate)}, table]
+        path = self._path
+        return path.to_natural(path.centre) if path.runs_off is None else path.runs_off
 
     @property
-    def _working(self) -> float:
-        return self._parameter.working(self._fit.maximum.parameters)
+    def se(self) -> float:
+        """The standard error of that."""
+        with self._computing():
+            return self._natural(self._path.centre, self._path.se)[1]
 
-    @cached_property
-    def _se(self) -> float:
-        if self.name in self._fit.limits:
-            return math.nan
-        return self._uncertainty.standard_error(self._parameter)
+    @property
+    def modified_estimate(self) -> float:
+        """The maximum of the modified profile likelihood: nearly the conditional estimate."""
+        return self._modified[0]
 
-    @cached_property
-    def _path(self) -> ProfilePath:
-        return ProfilePath(self._fit.maximum, self._parameter)
+    @property
+    def modified_se(self) -> float:
+        """The standard error from its curvature."""
+        return self._modified[1]
 
-    def _limit(self, size: float, side: int) -> float:
-        if self._fit.limits.get(self.name) == side * math.inf:
-            return side * math.inf
-        return self._path.limit(size, side)
+    @property
+    def diagnostics(self) -> "pd.Series[float]":
+        """``INF`` and ``NP``: the largest adjustments of r within 3.5 standard errors.
+
+        The first is for the information, and the second for the nuisance parameters. Above about
+        0.2, first-order answers are visibly off.
+        """
+        with self._computing():
+            return pd.Series(self._higher("INF and NP").diagnostics, ["INF", "NP"])
+
+    def interval(
+        self, level: float = 0.95, pivot: str = "r", *, continuity: bool = False
+    ) -> tuple[float, float]:
+        """The lower and upper limits. One that the data do not set is the end of the range."""
+        size, (low, high) = normal_quantile(level), self._pair(pivot, continuity)
+        with self._computing():
+            lower, upper = self._path.limits([(low, size), (high, -size)])
+        return self._path.to_natural(lower), self._path.to_natural(upper)
+
+    def pvalue(
+        self,
+        value: float = 0.0,
+        pivot: str = "r",
+        *,
+        continuity: bool = False,
+        alternative: str = "two-sided",
+    ) -> float:
+        """The p-value of ``value``; for a variance of zero, allowing for the boundary.
+
+        The ``alternative`` may also be that the parameter is ``"less"`` or ``"greater"``.
+        """
+        if alternative not in ALTERNATIVES:
+            raise unknown("alternative", alternative, ALTERNATIVES)
+        pair, (working,) = self._pair(pivot, continuity), self._working([value])
+        with self._computing():
+            if alternative != "two-sided" and working not in self._path.bounds:
+                side = 1 if alternative == "less" else -1
+                (column,) = self._path.columns(np.array([working]), [pair[side > 0]])
+                return float(special.ndtr(side * column[0]))
+            return self._tests(working, [pair])[0][1]
+
+    def statistic(self, values: ArrayLike, pivot: str = "r", *, continuity: bool = False) -> Any:
+        """The pivot at a value, or at each of an array. A correction moves it towards 0."""
+        pair, working = self._pair(pivot, continuity), self._working(values)
+        with self._computing():
+            found = _nearer(*self._columns(working, pair))
+        return found.reshape(np.shape(values)) if np.ndim(values) else float(found[0])
+
+    def significance(self, values: ArrayLike, pivot: str = "r", *, continuity: bool = False) -> Any:
+        """The significance function: Φ of the pivot. It falls from 1 to 0 as the value rises."""
+        return special.ndtr(self.statistic(values, pivot, continuity=continuity))
+
+    def curve(
+        self, level: float = 0.999, points: int = 41, *, values: ArrayLike | None = None
+    ) -> pd.DataFrame:
+        """``value``, ``loglik`` and the signed root ``r`` across the interval of this level.
+
+        With higher-order pivots, also each of those, ``modified_loglik``, ``q``, and the
+        information and nuisance adjustments ``r_inf`` and ``r_np``. ``values`` replaces the grid.
+        """
+        size, path, r = normal_quantile(level), self._path, Pivot("r")
+        with self._computing():
+            if values is None:
+                ends = path.limits([(r, size), (r, -size)])
+                first, last = (path.centre if math.isinf(end) else end for end in ends)
+                working = np.linspace(first, last, points)
+            else:
+                working = self._working(values)
+            names = path.pivots if isinstance(path, HigherPath) else ["r"]
+            found = dict(zip(names, path.columns(working, list(map(Pivot, names))), strict=True))
+            columns = {"value": np.array([path.to_natural(value) for value in working.tolist()])}
+            columns |= {"loglik": path.loglik - 0.5 * found["r"] ** 2, "r": found["r"]} | found
+            if isinstance(path, HigherPath):
+                sample = path.sample(working)
+                whole, nuisance, _ = sample.adjustments()
+                columns |= {"modified_loglik": path.loglik + sample.modified}
+                columns |= {"q": sample.r * np.exp(sample.r * whole)}
+                columns |= {"r_inf": whole - nuisance, "r_np": nuisance}
+        return pd.DataFrame(columns)
+
+    def table(
+        self, value: float | None = None, level: float = 0.95, *, continuity: bool = False
+    ) -> pd.DataFrame:
+        """Each pivot's ``lower`` and ``upper`` limits, and its ``statistic`` and ``p_value``.
+
+        The test is of ``value``: by default 0, if the parameter can be 0. ``continuity`` adds rows
+        for the corrected pivots.
+        """
+        return self._table(self._path.pivots, value, level, continuity)
+
+    def plot(self, level: float = 0.95, ax: Any = None, *, kind: str = "likelihood") -> Any:
+        """Draw the profile with the interval of this level, and return the matplotlib axes.
+
+        The ``kind`` may also be ``"pivots"``, ``"significance"`` or ``"adjustments"``; or
+        ``"all"``, which returns a figure of the four.
+        """
+        if kind == "adjustments":
+            self._higher("The adjustments")
+        return profile_plots.plot(self, level, normal_quantile(level), ax, kind)
+
+    def to_dict(
+        self, value: float | None = None, level: float = 0.95, *, continuity: bool = False
+    ) -> dict[str, Any]:
+        """The estimates, ``table`` and diagnostics, as JSON can hold them."""
+        found: dict[str, Any] = {"estimate": self.estimate, "se": self.se, "level": level}
+        found |= {"value": self._tested(value)}
+        found |= {"table": self.table(value, level, continuity=continuity)}
+        if isinstance(self._path, HigherPath):
+            names = ("modified_estimate", "modified_se", "diagnostics")
+            found |= {name: getattr(self, name) for name in names}
+        return jsonable(found)
+
+    def sections(
+        self, value: float | None = None, level: float = 0.95, continuity: bool = False
+    ) -> list[Section]:
+        path, notes = self._path, []
+        heading = {"Parameter": self.name, "ML estimate": _with_error(self.estimate, self.se)}
+        pivots = path.pivots
+        if isinstance(path, HigherPath) and path.work > _PRINTED_WORK and not continuity:
+            pivots, notes = Path.pivots, ["For so many rows, only table() computes r*."]
+        elif isinstance(path, HigherPath):
+            heading["Modified estimate"] = _with_error(*self._modified)
+            heading["Diagnostics"] = ", ".join(f"{k} {v:.3f}" for k, v in self.diagnostics.items())
+        elif path.is_irregular:
+            notes.append(f"r* is undefined: {path.first_order}.")
+        table = self._table(pivots, value, level, continuity and not path.is_irregular)
+        cells = {f"{50 - 50 * level:g}%": table["lower"], f"{50 + 50 * level:g}%": table["upper"]}
+        shown = {name: column.map(number) for name, column in cells.items()}
+        if (tested := self._tested(value)) is not None:
+            shown[f"at {tested:g}"] = table["statistic"].map(lambda z: number(z, 4))
+            shown["p-value"] = table["p_value"].map(probability)
+        return [heading, pd.DataFrame(shown), "\n".join(notes)]
+
+    def _table(
+        self, names: Sequence[str], value: float | None, level: float, continuity: bool
+    ) -> pd.DataFrame:
+        size, path, tested = normal_quantile(level), self._path, self._tested(value)
+        has_two = isinstance(path, HigherPath) and path.has_two_rstars
+        pairs = {n: self._pair(n, False) for n in names if has_two or n != "rstar-frw"}
+        if continuity:
+            pairs |= {f"{n}, corrected": self._pair(n, True) for n in WITH_Q[:2]}
+        wanted = [each for low, high in pairs.values() for each in ((low, size), (high, -size))]
+        with self._computing():
+            if "modified-wald" in pairs:  # Its grid gives every search a close start.
+                path.limits([(Pivot("modified-wald"), 0.0)])
+            cells = np.reshape([path.to_natural(limit) for limit in path.limits(wanted)], (-1, 2))
+            if tested is not None:
+                tests = self._tests(self._working([tested])[0], list(pairs.values()))
+                cells = np.hstack([cells, tests])
+        columns = ["lower", "upper", "statistic", "p_value"][: cells.shape[1]]
+        return pd.DataFrame(cells, pd.Index(pairs, name="pivot"), columns)
+
+    def _tested(self, value: float | None) -> float | None:
+        return 0.0 if value is None and math.isfinite(self._path.to_working(0.0)) else value
+
+    def _columns(self, working: Floats, pivots: Sequence[Pivot]) -> list[Floats]:
+        distinct = list(dict.fromkeys(pivots))
+        found = dict(zip(distinct, self._path.columns(working, distinct), strict=True))
+        return [found[pivot] for pivot in pivots]
+
+    def _tests(
+        self, working: float, pairs: Sequence[tuple[Pivot, Pivot]]
+    ) -> list[tuple[float, float]]:
+        """Each pair's statistic and two-sided p-value."""
+        columns = self._columns(np.array([working]), [pivot for pair in pairs for pivot in pair])
+        sizes = _nearer(*np.reshape(columns, (-1, 2)).T).tolist()
+        return [
+            (
+                z,
+                self._path.chance(z, working)
+                if low.name == "r"
+                else 2 * special.ndtr(-abs(z)).item(),
+            )
+            for z, (low, _) in zip(sizes, pairs, strict=True)
+        ]
+
+    def _working(self, values: ArrayLike) -> Floats:
+        try:
+            natural = np.asarray(values, float).ravel().tolist()
+        except (TypeError, ValueError):
+            natural = []
+        if not natural:
+            raise InputError(f"Give {self.name} a number, or an array of them; not {values!r}.")
+        working = np.array([self._path.to_working(value) for value in natural])
+        if (bad := ~np.isfinite(working)).any():
+            raise InputError(f"{natural[bad.argmax()]:g} is outside the range of {self.name}.")
+        return working
+
+    def _natural(self, centre: float, se: float) -> tuple[float, float]:
+        """An estimate and its error, by the delta method."""
+        to_natural = self._path.to_natural
+        if math.isnan(se) or to_natural(centre + se) == centre + se:
+            return to_natural(centre), se
+        change = to_natural(centre + 1e-4 * se) - to_natural(centre - 1e-4 * se)
+        return to_natural(centre), change / 2e-4
+
+    @property
+    def _modified(self) -> tuple[float, float]:
+        with self._computing():
+            return self._natural(*self._higher("The modified likelihood").modified_maximum)
+
+    def _higher(self, what: str) -> HigherPath:
+        if not isinstance(self._path, HigherPath):
+            raise InputError(
+                f"{what} and the higher-order pivots are not available for {self.name}: "
+                f"{self._path.first_order}. Use pivot='r'."
+            )
+        return self._path
+
+    def _pair(self, name: str, continuity: bool) -> tuple[Pivot, Pivot]:
+        """The pivot for a lower limit, and that for an upper one."""
+        path = self._path
+        if name not in PIVOTS:
+            raise unknown("pivot", name, PIVOTS)
+        if continuity and name not in WITH_Q:
+            raise InputError("The continuity correction is for pivot='rstar' or 'lugannani-rice'.")
+        if name not in path.pivots and path.is_irregular:
+            message = f"The pivot {name!r} is undefined: {path.first_order}. This is from r instead"
+            one_sided = ", and has one side only." if math.isinf(path.runs_off or 0) else "."
+            warnings.warn(message + one_sided, ReliabilityWarning, 3)
+            return Pivot("r"), Pivot("r")
+        if name not in path.pivots:
+            self._higher(f"The pivot {name!r}")
+            raise InputError(f"{name!r} needs errors with a scale; use pivot='rstar'.")
+        if continuity and math.isnan(self._higher("").lattice):
+            raise InputError(
+                "The continuity correction needs a sufficient statistic on a lattice, which only "
+                "logistic and Poisson log-linear models have. Leave it out."
+            )
+        return Pivot(name, int(continuity)), Pivot(name, -int(continuity))
 
     @contextmanager
-    def _computing(self, pivot: str) -> Iterator[None]:
-        if pivot not in PIVOTS:
-            raise unknown("pivot", pivot, PIVOTS)
-        with computing(self._fit.h):
+    def _computing(self) -> Iterator[None]:
+        path = self._path
+        path.doubt = ONLY_LOCAL if path.doubt == ONLY_LOCAL else ""  # The others are of one value.
+        with path.computing():
             yield
-        if pivot == "r" and "_path" in vars(self) and (doubt := self._path.doubt):
-            warnings.warn(f"In the profile of {self.name}, {doubt}.", ReliabilityWarning, 4)
+        if path.doubt:
+            warnings.warn(f"In the profile of {self.name}, {path.doubt}.", ReliabilityWarning, 4)
+
+
+def _nearer(lowered: Floats, raised: Floats) -> Floats:
+    """Of two corrections, the one nearer to 0; 0 if they lie on both sides of it."""
+    return np.maximum(lowered, np.minimum(raised, 0.0))
+
+
+def _with_error(estimate: float, se: float) -> str:
+    return number(estimate) + ("" if math.isnan(se) else f" (standard error {number(se)})")

@@ -18,6 +18,7 @@ from marglik.interface.resampling import Resampling
 from marglik.likelihood import estimation
 from marglik.likelihood.comparison import parameter_count
 from marglik.likelihood.estimation import Estimate, computing
+from marglik.likelihood.higher.regression import Regression
 from marglik.likelihood.infinite import effects_separate, separation_message
 from marglik.likelihood.integration import describe
 from marglik.likelihood.parameters import Parameter, named_parameters
@@ -250,7 +251,7 @@ class Fit(Report, Resampling):
         if self._is_quasi and name not in self.model.coef_names and name.endswith("phi"):
             raise InputError("Pearson's φ has no profile; fit with overdispersion='eql'.")
         source = self._by_ml
-        return Profile(source.estimate, source._uncertainty, source._named[name])
+        return Profile(source._paths.path(source._named[name]))
 
     def confint(
         self, names: str | Iterable[str] | None = None, level: float = 0.95, pivot: str = "r"
@@ -286,6 +287,10 @@ class Fit(Report, Resampling):
     @cached_property
     def _uncertainty(self) -> Uncertainty:
         return Uncertainty(self.estimate)
+
+    @cached_property
+    def _paths(self) -> Regression:
+        return Regression(self._uncertainty)
 
     @cached_property
     def _source(self) -> Source:

@@ -52,6 +52,11 @@ class Linear(Parameter):
     def is_coef(self) -> bool:
         return self.block is self.h.coef
 
+    @property
+    def leverage(self) -> float:
+        """The most that a unit of a dispersion's coefficient moves any row's log dispersion."""
+        return float(np.abs(self.weights @ self.h.d).max() / (self.weights @ self.weights))
+
     def working(self, parameters: Floats) -> float:
         return float(self.weights @ parameters[self.block])
 

@@ -1,6 +1,7 @@
-"""The profile log likelihood of one parameter, and where its signed root takes a given value."""
+"""The profile log likelihood of one parameter of a formula's model, random effects and all."""
 
 import math
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,16 +9,19 @@ import numpy as np
 
 from marglik.likelihood.adjusted import average_information
 from marglik.likelihood.charts import Objective, reach_of
+from marglik.likelihood.comparison import tail_probability
+from marglik.likelihood.estimation import computing
 from marglik.likelihood.integration import marginal_of
 from marglik.likelihood.mode import Mode
 from marglik.likelihood.optimise import maximise, newton_step
-from marglik.likelihood.parameters import Correlation, Linear, Parameter, StandardDeviation
+from marglik.likelihood.parameters import Correlation, Linear, Parameter, Section, StandardDeviation
+from marglik.likelihood.paths import NOT_CONVERGED, ONLY_LOCAL, Path
 from marglik.likelihood.search import Maximum, off_boundary
+from marglik.likelihood.uncertainty import Uncertainty
 from marglik.numerics.arrays import Floats
 
-# A limit this many first steps away (for a dispersion, this far in some row's log) is infinite.
-_FARTHEST = 1e7
-_FARTHEST_LOG = 40.0
+#: A limit that is this far in some row's log dispersion is infinite.
+FARTHEST_LOG = 40.0
 
 
 class Station(NamedTuple):
@@ -31,38 +35,61 @@ class Station(NamedTuple):
     mode: Mode
 
 
-class ProfilePath:
-    """The constrained maxima along one parameter, each started from its neighbours.
-
-    Attributes
-    ----------
-    doubt
-        What has gone wrong so far, if anything.
-    """
+class ProfilePath(Path):
+    """The constrained maxima along one parameter, each started from its neighbours."""
 
     def __init__(self, maximum: Maximum, parameter: Parameter) -> None:
         self.maximum, self.parameter, self.h = maximum, parameter, maximum.h
-        self.doubt = ""
-        self.criterion, freedom = maximum.criterion, maximum.freedom
+        self.name, self.bounds = parameter.name, parameter.bounds
+        self.loglik, self.criterion = maximum.evaluation.value, maximum.criterion
+        self._freedom = maximum.freedom
         if isinstance(parameter, Linear) and parameter.is_coef:
             self.criterion = marginal_of(self.criterion)
         elif self.criterion.joint:
-            freedom = freedom._replace(coef=freedom.coef[:, :0])
-        start = off_boundary(self.h, maximum.parameters)
-        self.section = parameter.section(freedom, start)
+            self._freedom = self._freedom._replace(coef=self._freedom.coef[:, :0])
+        self._start = off_boundary(self.h, maximum.parameters)
         centre = parameter.working(maximum.parameters)
-        self.centre = parameter.working(start) if math.isnan(centre) else centre
+        self.centre = parameter.working(self._start) if math.isnan(centre) else centre
+
+    @property
+    def se(self) -> float:
+        return self.first_step
+
+    @property
+    def first_step(self) -> float:
+        return self._linear[0]
+
+    @property
+    def farthest(self) -> float:
+        if isinstance(self.parameter, Linear) and not self.parameter.is_coef:
+            return FARTHEST_LOG / self.parameter.leverage
+        return super().farthest
+
+    def to_natural(self, working: float) -> float:
+        return self.parameter.to_natural(working)
+
+    def to_working(self, natural: float) -> float:
+        return self.parameter.to_working(natural)
+
+    @cached_property
+    def section(self) -> Section:
+        """For each working value, the chart of the other parameters."""
+        return self.parameter.section(self._freedom, self._start)
+
+    @cached_property
+    def _stations(self) -> list[Station]:
         origin, basis = self.section(self.centre)
-        x = (start - origin) @ basis
-        self._stations = [Station(self.centre, maximum.evaluation.value, 0, x, None, maximum.mode)]
-        self._first_step, self._drift = self._linearise(start, x)
+        x = (self._start - origin) @ basis
+        return [Station(self.centre, self.loglik, 0, x, None, self.maximum.mode)]
 
     def _tangent(self, value: float, x: Floats) -> Floats:
         step = 1e-7 if isinstance(self.parameter, Correlation) else 1 + abs(value)
         return (self.section(value + step).point(x) - self.section(value).point(x)) / step
 
-    def _linearise(self, start: Floats, x: Floats) -> tuple[float, Floats]:
+    @cached_property
+    def _linear(self) -> tuple[float, Floats]:
         """A rough standard error, and how the other coordinates move with the parameter."""
+        start, x = self._start, self._stations[0].x
         full, reach = average_information(self.h, self.maximum.evaluation), reach_of(self.h, start)
         full = full + np.diag(1 / reach**2)
         basis, tangent = self.section(self.centre).basis, self._tangent(self.centre, x)
@@ -82,16 +109,15 @@ class ProfilePath:
         return max(ProfilePath(self.maximum, single).at(0.0).loglik for single in singles)
 
     def at(self, value: float) -> Station:
-        """The constrained maximum at a working value."""
         near = min(self._stations, key=lambda station: abs(station.value - value))
-        while abs(value - near.value) > 4 * max(abs(near.value - self.centre), self._first_step):
-            gone = max(abs(near.value - self.centre), self._first_step)
+        while abs(value - near.value) > 4 * max(abs(near.value - self.centre), self.first_step):
+            gone = max(abs(near.value - self.centre), self.first_step)
             near = self._solve(near.value + math.copysign(3 * gone, value - near.value), near)
         return near if near.value == value else self._solve(value, near)
 
     def _solve(self, value: float, near: Station) -> Station:
         centre, chart = self._stations[0], self.section(value)
-        drift = self._drift
+        drift = self._linear[1]
         if near is not centre:
             drift = (near.x - centre.x) / (near.value - centre.value)
         objective, x = Objective(self.criterion, chart), near.x + drift * (value - near.value)
@@ -109,9 +135,9 @@ class ProfilePath:
             if not abs(reached - value) <= abs(reached + value) + 1e-9:
                 return near._replace(value=value, loglik=self._floor, slope=0.0)
         if loglik > centre.loglik + 1e-3:
-            self.doubt = "the likelihood rises above the fit's maximum, which is only a local one"
+            self.doubt = ONLY_LOCAL
         elif not converged:
-            self.doubt = "a constrained fit did not converge"
+            self.doubt = NOT_CONVERGED
         # Only the nearest few matter, and each holds arrays as long as the data.
         self._stations[1:] = [
             *self._stations[1:][-2:],
@@ -119,45 +145,27 @@ class ProfilePath:
         ]
         return self._stations[-1]
 
-    def root(self, station: Station) -> float:
-        """The size of the signed root r."""
-        return math.sqrt(2 * max(self.maximum.evaluation.value - station.loglik, 0.0))
 
-    def limit(self, size: float, side: int) -> float:
-        """The working value on one ``side`` (±1) of the estimate where |r| reaches ``size``."""
-        parameter, bound = self.parameter, self.parameter.bounds[side > 0]
-        room = abs(bound - self.centre)
-        farthest = _FARTHEST * self._first_step
-        if isinstance(parameter, Linear) and not parameter.is_coef:
-            along = parameter.weights / (parameter.weights @ parameter.weights)
-            farthest = _FARTHEST_LOG / np.abs(along @ self.h.d).max()
-        inside, outside, undefined = 0.0, math.inf, math.inf
-        distance = min(size * self._first_step, room, farthest)
-        for _ in range(100):
-            try:
-                station = self.at(bound if distance == room else self.centre + side * distance)
-            except np.linalg.LinAlgError:
-                if distance - inside < 0.01 * distance:
-                    break
-                undefined, distance = distance, (inside + distance) / 2
-                continue
-            reached = self.root(station)
-            rate = -side * station.slope / reached if reached else 0.0
-            proposal = distance + (size - reached) / rate if rate > 0 else math.nan
-            if abs(reached - size) < 4e-3 and abs(proposal - distance) < 0.02 * distance:
-                return self.centre + side * min(proposal, room)
-            if reached > size:
-                outside = distance
-            elif distance == room or distance >= farthest:
-                return bound
-            else:
-                inside = distance
-            if outside == math.inf:
-                most = min(3 * distance, room, farthest, undefined)
-                distance = proposal if proposal < most else most
-            elif outside - inside < 1e-7 * outside:
-                return self.centre + side * outside
-            else:
-                distance = proposal if inside < proposal < outside else (inside + outside) / 2
-        self.doubt = "a limit could not be located, so the interval is too wide on that side"
-        return bound if outside == math.inf else self.centre + side * outside
+class FittedPath(ProfilePath):
+    """The path of a fit's parameter, with the fit's own standard error."""
+
+    def __init__(self, uncertainty: Uncertainty, parameter: Parameter) -> None:
+        super().__init__(uncertainty.estimate.maximum, parameter)
+        self._uncertainty, self.runs_off = uncertainty, uncertainty.estimate.limits.get(self.name)
+        if math.isnan(parameter.working(self.maximum.parameters)):
+            self.runs_off = math.nan
+
+    @cached_property
+    def se(self) -> float:
+        if self.runs_off is not None:
+            return math.nan
+        return self._uncertainty.standard_error(self.parameter)
+
+    def computing(self) -> AbstractContextManager[None]:
+        return computing(self.h)
+
+    def chance(self, root: float, value: float) -> float:
+        """For a variance of zero, allowing for the boundary."""
+        if isinstance(self.parameter, StandardDeviation) and value == 0:
+            return tail_probability(root**2, len(self.h.terms[self.parameter.term].names), True)
+        return super().chance(root, value)

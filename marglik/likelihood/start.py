@@ -7,6 +7,7 @@ from scipy.linalg import lapack
 
 from marglik.errors import InputError
 from marglik.likelihood.charts import principal_axes
+from marglik.likelihood.higher.robust import RobustSurface
 from marglik.likelihood.hlikelihood import HLikelihood, combine
 from marglik.models.formula import INTERCEPT
 from marglik.numerics.arrays import Floats
@@ -44,7 +45,23 @@ def starting_parameters(h: HLikelihood) -> Floats:
     parameters[h.roots] = roots[h.cell_rows, h.cell_columns]
     offset = 0.0 if model.dispersion is None else model.dispersion.offset
     parameters[h.spread] = h.d @ (shares * (log_dispersion - offset))
+    if family.dispersion == "sigma" and not family.is_normal:
+        _resist_outliers(h, parameters, shares)
     return parameters
+
+
+def _resist_outliers(h: HLikelihood, parameters: Floats, shares: Floats) -> None:
+    """Start at the highest maximum without the effects, and take moments of clipped residuals."""
+    surface = RobustSurface(h.model)
+    best = surface.maxima.thetas[:1]
+    parameters[h.coef], parameters[h.spread] = best[0, surface.coef], best[0, surface.spread]
+    if h.terms:
+        (eta,), (logs,), _ = surface.predictors(best)
+        residual = np.clip(h.model.response.y - eta, -3 * np.exp(logs), 3 * np.exp(logs))
+        whole = shares @ residual**2
+        roots, variance = _moments(h, residual, shares)
+        parameters[h.roots] = roots[h.cell_rows, h.cell_columns]
+        parameters[h.spread] += h.d @ shares * 0.5 * math.log(variance / whole)
 
 
 def further_starts(h: HLikelihood, first: Floats, found: Floats) -> list[Floats]:

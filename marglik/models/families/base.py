@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cache
 from numbers import Real
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
+from scipy import special
 
 from marglik.errors import InputError
 from marglik.models.columns import Values
@@ -71,8 +73,10 @@ class Family(ABC):
     unit_variance: float = 1.0
     #: Whether the log likelihood is quadratic in eta.
     is_normal: ClassVar[bool] = False
-    #: Whether outliers can give the likelihood several maxima.
-    has_many_modes: ClassVar[bool] = False
+    #: The power of the error by which its density falls far out, if it falls that slowly.
+    tail_power: float = np.inf
+    #: The most nodes that ``nodes`` gives a row.
+    node_count: ClassVar[int] = 160
     #: Whether the second derivative jumps.
     is_kinked: ClassVar[bool] = False
     #: Whether the response has units, which the intercept must be free to absorb.
@@ -138,6 +142,37 @@ class Family(ABC):
     ) -> Floats:
         """The same where neither tail is empty."""
 
+    @property
+    def has_many_modes(self) -> bool:
+        """Whether outliers can give the likelihood several maxima."""
+        return self.tail_power < np.inf
+
+    def nodes(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> tuple[Floats, Floats]:
+        """Responses and their chances, as (node, row), that average products of log densities.
+
+        Here they are every likely count; or, if those are many, fewer in the middle of the range.
+        """
+        mean, variance = trials * self.mean(eta), self.variance(eta, trials, log_dispersion)
+        reach = 8 * np.sqrt(variance) + 5
+        high = np.ceil(mean + reach + 25 * variance / np.maximum(mean, 1e-300))
+        low, high = (
+            np.floor(mean - reach).clip(0),
+            np.minimum(high, trials if self.bounded else high),
+        )
+        steps = np.arange(min(self.node_count, (high - low).max() + 1))[:, None]
+        skipped = (high - low - steps[-1]).clip(0) * special.betainc(3, 3, steps / steps[-1])
+        y = np.minimum(low + steps + np.rint(skipped), high)
+        # A count that is skipped goes to the nearer node, or half to each.
+        middles = (y[1:] + y[:-1]) / 2
+        below, other = (
+            self.tail(edge, eta, trials, log_dispersion)
+            for edge in (
+                np.floor(middles),
+                np.where(middles > y[:-1], np.ceil(middles) - 1, middles),
+            )
+        )
+        return y, np.diff((below + other) / 2, axis=0, prepend=0.0, append=1.0)
+
     def rows(self, response: Response) -> Rows:
         """The arguments of ``row_term``."""
         return Rows(np.arange(len(response.y)), response.y, response.trials, response.weights)
@@ -201,6 +236,13 @@ class Family(ABC):
                 f"The response {label} is {y[first]:g} in row {rows[first] + 1}, but the "
                 f"{self.name} family needs {need}."
             )
+
+
+@cache
+def normal_nodes(count: int) -> tuple[Floats, Floats]:
+    """Gauss and Hermite's nodes and chances for a standard normal, as columns."""
+    scores, weights = np.polynomial.hermite_e.hermegauss(count)
+    return scores[:, None], weights[:, None] / weights.sum()
 
 
 def is_count(y: Floats) -> Flags:

@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from marglik.errors import InputError
 from marglik.models.columns import Values
-from marglik.models.families.base import Curvature, Response, Rows, softplus_curvature
+from marglik.models.families.base import Curvature, Family, Response, Rows, softplus_curvature
 from marglik.models.families.binomial import Binomial
 from marglik.models.families.negative_binomial import LARGEST_LOG_SHAPE, log_rising
 from marglik.numerics.arrays import Floats, Integers
@@ -94,6 +94,7 @@ def _first_masses(count: Floats, trials: Floats, a: Floats, b: Floats, out: Floa
 
 class BetaBinomial(Binomial):
     name, link, dispersion, unit_variance = "betabinomial", "logit", "shape", 4.0
+    node_count = Family.node_count
     row_term = staticmethod(_row_term)
     curvature_term = staticmethod(_curvature_term)
     shape_term = staticmethod(_shape_term)
@@ -114,6 +115,9 @@ class BetaBinomial(Binomial):
 
     def shape_rows(self, response: Response) -> Rows:
         return super().shape_rows(response)._replace(trials=response.trials)
+
+    def nodes(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> tuple[Floats, Floats]:
+        return Family.nodes(self, eta, trials, log_dispersion)
 
     def saturated_term(self, response: Response) -> None:
         return None

@@ -23,7 +23,7 @@ from marglik.numerics.jit import inline
 
 
 class Binomial(Family):
-    name, bounded = "binomial", True
+    name, bounded, node_count = "binomial", True, 2
 
     def read(self, label: str, values: Values, weights: Floats, rows: Integers) -> Response:
         ones = np.ones(len(rows))
@@ -78,6 +78,12 @@ class Binomial(Family):
 
     def variance(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> Floats:
         return trials * self.mean(eta) * self.miss(eta)
+
+    def nodes(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> tuple[Floats, Floats]:
+        """The log density is linear in y, so two with the right mean and variance serve."""
+        hit, miss, root = self.mean(eta), self.miss(eta), np.sqrt(trials)
+        y = np.array([(trials - root) * hit, trials - (trials - root) * miss])
+        return y, np.array([miss, hit])
 
     def draw(self, eta: Floats, trials: Floats, log_dispersion: Floats, rng: Generator) -> Floats:
         return rng.binomial(trials.astype(np.int64), self.mean(eta)).astype(float)

@@ -5,7 +5,7 @@ from numpy.random import Generator
 from scipy import special
 
 from marglik.models.columns import Values
-from marglik.models.families.base import Curvature, Family, Response, Rows
+from marglik.models.families.base import Curvature, Family, Response, Rows, normal_nodes
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.gamma import stirling_rest
 from marglik.numerics.jit import inline
@@ -36,6 +36,7 @@ def _shape_term(y: float, trials: float, log_shape: float) -> tuple[float, float
 
 class Gamma(Family):
     name, link, dispersion, continuous = "gamma", "log", "shape", True
+    node_count = 24
     row_term = staticmethod(_row_term)
     curvature_term = staticmethod(_curvature_term)
     shape_term = staticmethod(_shape_term)
@@ -56,6 +57,15 @@ class Gamma(Family):
 
     def variance(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> Floats:
         return np.exp(2 * eta - log_dispersion)
+
+    def nodes(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> tuple[Floats, Floats]:
+        scores, chances = normal_nodes(self.node_count)
+        logs, which = np.unique(log_dispersion, return_inverse=True)
+        shape, tail = np.exp(logs), special.ndtr(-np.abs(scores))
+        unit = np.where(
+            scores < 0, special.gammaincinv(shape, tail), special.gammainccinv(shape, tail)
+        )
+        return np.maximum(unit[:, which] * np.exp(eta - log_dispersion), 1e-300), chances
 
     def draw(self, eta: Floats, trials: Floats, log_dispersion: Floats, rng: Generator) -> Floats:
         unit = rng.standard_gamma(np.exp(log_dispersion), eta.shape)

@@ -5,7 +5,7 @@ from numpy.random import Generator
 from scipy import special
 
 from marglik.models.columns import Values
-from marglik.models.families.base import Curvature, Family, Response, Rows
+from marglik.models.families.base import Curvature, Family, Response, Rows, normal_nodes
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.jit import inline
 from marglik.numerics.vector import LOG_2PI, exp
@@ -43,6 +43,7 @@ class Scaled(Family):
 
 class Gaussian(Scaled):
     name, is_normal, weights_count = "gaussian", True, False
+    node_count = 3
     row_term = staticmethod(_row_term)
     curvature_term = staticmethod(_curvature_term)
 
@@ -57,6 +58,10 @@ class Gaussian(Scaled):
 
     def variance(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> Floats:
         return np.exp(2 * log_dispersion) + np.zeros(eta.shape)
+
+    def nodes(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> tuple[Floats, Floats]:
+        scores, chances = normal_nodes(self.node_count)
+        return eta + np.exp(log_dispersion) * scores, chances
 
     def draw(self, eta: Floats, trials: Floats, log_dispersion: Floats, rng: Generator) -> Floats:
         return eta + np.exp(log_dispersion) * rng.standard_normal(eta.shape)

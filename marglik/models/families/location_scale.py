@@ -55,6 +55,7 @@ class LocationScale(Scaled):
         The log of the integral of exp(g), and the variance of e.
     """
 
+    node_count = 1  # Their q needs none.
     constant = 0.0
     log_normaliser = 0.0
     error_variance: float
@@ -114,14 +115,13 @@ def _student_curvature(eta: float, y: float, df: float, log_sigma: float) -> Cur
 class StudentT(LocationScale):
     """Student's t on known degrees of freedom. With one, it is the Cauchy law."""
 
-    has_many_modes = True
     row_term = staticmethod(_student_term)
     curvature_term = staticmethod(_student_curvature)
 
     def __init__(self, df: float) -> None:
         self.name, self.constant = "cauchy" if df == 1 else f"student_t({df:.15g})", df
         self.log_normaliser = 0.5 * math.log(df) + float(special.betaln(0.5, df / 2))
-        self.unit_variance = (df + 3) / (df + 1)
+        self.unit_variance, self.tail_power = (df + 3) / (df + 1), df + 1
         self.error_variance = df / (df - 2) if df > 2 else math.inf
 
     def errors(self, shape: tuple[int, ...], rng: Generator) -> Floats:

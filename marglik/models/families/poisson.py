@@ -5,7 +5,7 @@ from numpy.random import Generator
 from scipy import special
 
 from marglik.models.columns import Values
-from marglik.models.families.base import Curvature, Family, Response, Rows, is_count
+from marglik.models.families.base import Curvature, Family, Response, Rows, is_count, normal_nodes
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.jit import inline
 from marglik.numerics.vector import exp
@@ -50,7 +50,7 @@ def _curvature_term(eta: float, y: float, trials: float, unused: float) -> Curva
 
 
 class Poisson(Counts):
-    name = "poisson"
+    name, node_count = "poisson", 2
     row_term = staticmethod(_row_term)
     curvature_term = staticmethod(_curvature_term)
 
@@ -59,6 +59,11 @@ class Poisson(Counts):
 
     def variance(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> Floats:
         return np.exp(eta)
+
+    def nodes(self, eta: Floats, trials: Floats, log_dispersion: Floats) -> tuple[Floats, Floats]:
+        """The log density is linear in y, so two with the right mean and variance serve."""
+        scores, chances = normal_nodes(self.node_count)
+        return np.exp(eta) + np.exp(eta / 2) * scores, chances
 
     def draw(self, eta: Floats, trials: Floats, log_dispersion: Floats, rng: Generator) -> Floats:
         return poisson_counts(np.exp(eta), rng)

@@ -1,0 +1,1 @@
+"""Higher-order inference for regressions without random effects: r* and its relatives."""

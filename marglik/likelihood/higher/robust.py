@@ -1,0 +1,99 @@
+"""The maxima of a regression-scale likelihood. Under Student's t, outliers can make several."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from marglik.errors import InputError
+from marglik.likelihood.higher.ascent import Summits, ascend
+from marglik.likelihood.higher.rows import VALUE
+from marglik.likelihood.higher.surface import LinearSurface
+from marglik.models.exact_fits import elemental_fits, most_on_plane
+from marglik.numerics.arrays import Floats
+
+_CLIMBED, _RIVALS = 16, 8
+# Multiplications, by counts, for one step of all the searches.
+_WORK = 2e7
+
+
+class RobustSurface(LinearSurface):
+    """Least squares may start on the wrong hill, so searches also start from elemental fits."""
+
+    @cached_property
+    def _wanted(self) -> Floats:
+        return self.response.y - self.model.design.offset
+
+    def _with_scales(self, coef: Floats, scales: Floats) -> Floats:
+        shares = self.response.weights / self.response.weights.sum()
+        logs = np.log(scales + 1e-300)[:, None] - self.log_offset
+        return np.hstack([coef, logs * shares @ self.d.T])
+
+    @cached_property
+    def _starts(self) -> Floats:
+        """Least squares, then the most likely elemental fits."""
+        shares = self.response.weights / self.response.weights.sum()
+        coef = self.x @ (shares * self._wanted)
+        rest = np.abs(self._wanted - coef @ self.x)
+        # The wall of the extreme-value law must not overflow.
+        scale = max(math.sqrt(shares @ rest**2), rest.max() / 20)
+        first = self._with_scales(coef[None], np.array([scale]))
+        if not self.family.has_many_modes or self._is_unimodal:
+            return first
+        fits, sizes = elemental_fits(self.x.T, self._wanted)
+        if len(self.d):
+            self._require_maximum(sizes)
+        middle = (len(self.x) + len(rest)) // 2
+        starts = self._with_scales(
+            fits, np.sort(sizes)[:, min(middle, len(rest) - 1)] + 1e-9 * scale
+        )
+        at = self.predictors(starts)
+        values = self.rows(at.eta, at.logs, bends=False)[VALUE].sum(axis=1)
+        count = int(np.clip(_WORK / (len(rest) * (self.size**2 + 30)), 1, _CLIMBED))
+        return np.vstack([first, starts[np.unique(-values, return_index=True)[1][:count]]])
+
+    @property
+    def _is_unimodal(self) -> bool:
+        """So is one sample's, on a degree of freedom or more, without ties."""
+        is_plain = len(self.x) == 1 and self.model.dispersion is None and not np.ptp(self.x)
+        is_untied = len(np.unique(self._wanted)) == len(self._wanted) > 2
+        return (
+            is_plain
+            and is_untied
+            and self.family.tail_power >= 2
+            and not np.ptp(self.response.weights)
+        )
+
+    def _require_maximum(self, sizes: Floats) -> None:
+        weights, model = self.response.weights, self.model
+        exact = most_on_plane(sizes, weights)
+        if (weights.sum() - exact) * self.family.tail_power <= weights.sum():
+            raise InputError(
+                f"The model can fit {exact:g} of the {weights.sum():g} values of "
+                f"{model.response_name} exactly. With {self.family.name} errors the likelihood "
+                "is then highest as sigma falls to 0. Use fewer terms or more degrees of freedom, "
+                "or hold sigma with dispersion=."
+            )
+
+    @cached_property
+    def maxima(self) -> Summits:
+        """The distinct local maxima, the highest first."""
+        found = ascend(self, self._starts, np.eye(self.size))
+        order = np.argsort(1e9 * ~found.converged - found.value, kind="stable")
+        kept = [order[0]]
+        for j in order[1:]:
+            gaps = found.thetas[kept] - found.thetas[j]
+            if found.converged[j] and (gaps @ found.information[j] * gaps).sum(axis=1).min() > 1e-4:
+                kept.append(j)
+        return found.take(np.array(kept))
+
+    def rivals(self, free: Floats) -> Floats:
+        if (
+            np.abs(free[self.coef]).max(initial=0.0)
+            < 1e-9 * np.abs(self.reach(self._starts[:1])).min()
+        ):
+            return super().rivals(free)  # With the coefficients held there is one maximum.
+        if self._is_unimodal:  # At a small sigma, each cluster of rows has its own.
+            places = np.quantile(self._wanted, np.linspace(0.1, 0.9, 5)) / self.x[0, 0]
+            return np.column_stack([places, np.full(5, self.maxima.thetas[0, 1])])
+        return np.vstack([self.maxima.thetas[1:4], self._starts])[:_RIVALS]
