@@ -12,6 +12,7 @@ from marglik.interface.fit_comparison import Anova, anova
 from marglik.interface.fit_profile import Profile
 from marglik.interface.fit_results import Fit
 from marglik.interface.fitting import fit
+from marglik.interface.latent_fit import LatentFit
 from marglik.interface.marginal_means import MarginalMeans
 from marglik.interface.parameter_samples import Bootstrap, ParameterDraws, plot_uncertainty
 from marglik.interface.report import VERSION as __version__
@@ -72,6 +73,7 @@ __all__ = [
     "InverseGamma",
     "Jeffreys",
     "LaplaceCheck",
+    "LatentFit",
     "LatentModel",
     "LogNormal",
     "MarginalMeans",

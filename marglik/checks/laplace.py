@@ -1,8 +1,10 @@
 """Laplace's score on data simulated from the model. An exact likelihood's has mean 0."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -12,6 +14,8 @@ from marglik.errors import EstimationError
 from marglik.likelihood.adjusted import AdjustedProfile
 from marglik.likelihood.batch import Batch, suits_batches
 from marglik.likelihood.hlikelihood import HLikelihood
+from marglik.likelihood.joint.estimate import JointEstimate, criterion_of
+from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
 from marglik.prediction.bootstrap import estimate_of
@@ -44,17 +48,53 @@ def score_test(source: Source, simulator: Simulator, runner: Runner) -> ScoreTes
     )
     size = max(_CELLS // len(h.model.rows), 1)
     gradients = np.concatenate(list(simulator.pieces(task, runner, "Scoring", size, 200.0)))
-    usable = np.isfinite(gradients).all(axis=1)
     basis = found.maximum.freedom.chart(h, at).basis
-    scores = gradients[usable] @ basis
-    live = np.ones(basis.shape[1], bool)
-    if len(scores) > 1 and not h.conditional.quadratic:
-        live = scores.std(axis=0) > 1e-4
-    basis, scores, count = basis[:, live], scores[:, live], len(scores)
-    if count < len(basis.T) + 10:
+    scores = gradients @ basis
+    if not h.conditional.quadratic:
+        live = np.ma.masked_invalid(scores).std(axis=0).filled(1.0) > 1e-4
+        basis, scores = basis[:, live], scores[:, live]
+
+    def rates(scales: Floats) -> Floats:
+        steps = 1e-5 * scales[:, None] * basis.T
+        above, below = (source.naming.values(h.to_user(at + side * steps)) for side in (1, -1))
+        slopes = np.nan_to_num((above - below) / (2e-5 * scales[:, None]))
+        lengths = np.linalg.norm(slopes * scales[:, None], axis=0)
+        return slopes * ~((np.abs(above[0]) == 1) & (lengths < 1e-6))  # A correlation at its end.
+
+    return _zero_mean(scores, rates)
+
+
+def joint_score_test(
+    found: JointEstimate,
+    simulated: Callable[[Generator], Latent],
+    jacobian: Any,
+    count: int,
+    runner: Runner,
+) -> ScoreTest:
+    """The same on the general engine, for the quantities that have this Jacobian."""
+    free = found.search.free[~found.on_boundary[found.search.free]]
+    task = partial(_joint_score, simulated, found.state.point)
+    streams, scores = [runner.generator() for _ in range(count)], []
+    for score in runner.map(task, streams, work=count * 30 * found.model.joint.cost):
+        scores.append(score[free])
+        runner.report("Scoring", len(scores), count)
+    return _zero_mean(np.array(scores), lambda _: jacobian[:, free].toarray().T)
+
+
+def _joint_score(simulated: Callable[[Generator], Latent], at: Floats, rng: Generator) -> Floats:
+    with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+        return criterion_of(simulated(rng))(at).gradient
+    return at * np.nan
+
+
+def _zero_mean(gradients: Floats, rates_at: Callable[[Floats], Floats]) -> ScoreTest:
+    """``rates_at`` gives the named parameters' derivatives, from each coordinate's rough error."""
+    scores = gradients[np.isfinite(gradients).all(axis=1)]
+    count, size = scores.shape
+    if count < size + 10:
         raise EstimationError(
-            f"Only {count} simulations gave a score, too few for {len(basis.T)} parameters. Ask "
-            "for more simulations."
+            f"Only {count} simulations gave a score, too few for {size} parameters. Ask for more "
+            "simulations."
         )
     mean, covariance = scores.mean(axis=0), np.atleast_2d(np.cov(scores.T))
     scales = covariance.diagonal() ** -0.5
@@ -63,11 +103,9 @@ def score_test(source: Source, simulator: Simulator, runner: Runner) -> ScoreTes
     )
     rank = round(np.trace(inverse @ covariance))
     ratio = count * mean @ inverse @ mean * (count - rank) / (rank * (count - 1))
-    steps = 1e-5 * scales[:, None] * basis.T
-    above, below = (source.naming.values(h.to_user(at + side * steps)) for side in (1, -1))
-    rates = np.nan_to_num((above - below) / (2e-5 * scales[:, None]))
+    rates = rates_at(scales)
     lengths = np.linalg.norm(rates * scales[:, None], axis=0)
-    held = lengths < 1e-6 * (np.abs(above[0]) * (np.abs(above[0]) == 1) + 1e-200)
+    held = lengths < 1e-200
     lengths[held] = np.inf
     named = scores * scales @ np.linalg.pinv(rates * scales[:, None] / lengths).T / lengths
     # The inverse covariance is estimated too, so each simulation's influence has both parts.
@@ -81,7 +119,8 @@ def score_test(source: Source, simulator: Simulator, runner: Runner) -> ScoreTes
         "se": np.sqrt(np.einsum("jn,jk,kn->n", rates, inverse, rates)),
     }
     columns = {name: np.where(held, np.nan, column) for name, column in columns.items()}
-    return ScoreTest(float(special.fdtrc(rank, count - rank, ratio)), len(usable) - count, columns)
+    p_value = float(special.fdtrc(rank, count - rank, ratio))
+    return ScoreTest(p_value, len(gradients) - count, columns)
 
 
 def _in_batch(batch: Batch, at: Floats, simulator: Simulator, rng: Generator) -> Floats:

@@ -60,11 +60,7 @@ class Layout:
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The name of each entry, such as ``b[0]``."""
-        return tuple(
-            f"{name}[{','.join(map(str, index))}]" if index else name
-            for name, shape in self.shapes.items()
-            for index in np.ndindex(shape)
-        )
+        return tuple(entry for each in self.shapes.items() for entry in entry_names(*each))
 
     def split(self, values: Floats) -> dict[str, Floats]:
         """Each parameter's part of the vectors along the last axis."""
@@ -91,6 +87,11 @@ class Layout:
             if found := [j for j, label in enumerate(labels) if label == plain]:
                 return found
         raise unknown("parameter", name, dict.fromkeys(self.owners + self.names))
+
+
+def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The names of an array's entries, in their flat order."""
+    return [f"{name}[{','.join(map(str, at))}]" if at else name for at in np.ndindex(shape)]
 
 
 def _declared(name: str, given: Declaration, most: int) -> tuple[tuple[int, ...], Floats]:

@@ -54,6 +54,13 @@ class JointEstimate:
         flags[self.search.free] = self.search.flat(self.summit.information)
         return flags
 
+    def nearest_bound(self, coordinate: int) -> float:
+        """The bound that a coordinate on the boundary has run to, which may be infinite."""
+        layout, search = self.model.layout, self.search
+        (side,) = search.outward(self.state, self.summit.information)[search.free == coordinate]
+        is_upper = (side or self.state.point[coordinate]) > 0
+        return float((layout.upper if is_upper else layout.lower)[coordinate])
+
     @cached_property
     def spread(self) -> Floats | None:
         """Rows S over all coordinates, the peak's movement included, with SᵀS their covariance.

@@ -11,8 +11,9 @@ from marglik.numerics.arrays import Flags, Floats, Integers
 
 # The longest step in a log or logit. Longer ones land on plateaus, where no gradient leads back.
 _LONGEST_WARPED = 1.5
-# A warped coordinate with less information than this has run to its bound.
-_FLAT = 1e-4
+# A warped coordinate with less information than this has run to its bound; it is left there once
+# its slope is spent.
+_FLAT, _SPENT = 1e-4, 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +76,9 @@ class Search:
         information = self.information(state, scales) if information is None else information
         lifetime = 0 if self.criterion.block is None else max(6, len(self.free))
         for _ in range(500):
-            reach = np.where(self.warped, _LONGEST_WARPED, radius * scales)
             gradient = state.gradient[self.free]
-            step = newton_step(information, gradient, reach)
-            promise, rounding = float(gradient @ step), 1e-13 * (1 + abs(state.value))
+            step = self._step(state, information, radius * scales)
+            promise, rounding = float(gradient @ step), _rounding(state)
             if promise < tolerance:
                 return Summit(state, information, True)
             found, share = self._line_search(state, step, promise, rounding)
@@ -118,28 +118,54 @@ class Search:
         for _ in range(10):
             state, scales = summit.state, self.scales(summit.state)
             information = self.information(state, scales, summit.information)
-            higher = self._higher_nearby(state, information, scales)
-            summit = (
-                self.climb(higher) if higher else self.climb(state, information, 10 * CONVERGED)
-            )
-            if summit.state is state:
-                return replace(summit, information=information)
+            if higher := self._higher_nearby(state, information, scales):
+                summit = self.climb(higher)
+            elif (summit := self.climb(state, information, 10 * CONVERGED)).state is state:
+                step = self._step(state, information, 1e3 * scales)
+                last = self.at(state, step) if step.any() and summit.converged else None
+                is_better = last is not None and last.value > state.value - _rounding(state)
+                return Summit(last if last and is_better else state, information, summit.converged)
         return replace(summit, converged=False)
 
     def flat(self, information: Floats) -> Flags:
         """The warped coordinates that the criterion no longer depends on."""
         return self.warped & (np.abs(information.diagonal()) < _FLAT)
 
+    def outward(self, state: State, information: Floats) -> Floats:
+        """The side (±1) on which each coordinate's slope dies away; 0 if it has none to show."""
+        slopes = state.gradient[self.free]
+        return np.sign(slopes * information.diagonal()) * (np.abs(slopes) > 1e-12)
+
+    def _step(self, state: State, information: Floats, reach: Floats) -> Floats:
+        """Nearer to a bound there is nothing to gain, and 1 / variance would swamp all else."""
+        gradient, step = state.gradient[self.free], np.zeros(len(reach))
+        moving = ~(self.flat(information) & (np.abs(gradient) < _SPENT))
+        reach = np.where(self.warped, _LONGEST_WARPED, reach)[moving]
+        step[moving] = newton_step(information[np.ix_(moving, moving)], gradient[moving], reach)
+        return step
+
     def _higher_nearby(self, state: State, information: Floats, scales: Floats) -> State | None:
-        sizes, turn = np.linalg.eigh(information * scales * scales[:, None])
-        ways = [*2 * np.eye(len(scales))[self.flat(information)], *(turn.T * scales)[sizes < -1e-6]]
-        for step in (sign * way for way in ways for sign in (1, -1)):
+        """Look along each plateau, away from its bound, and both ways from a saddle."""
+        flat, outward = self.flat(information), self.outward(state, information)
+        ways = [
+            2 * side * axis
+            for axis, out in zip(np.eye(len(flat))[flat], outward[flat], strict=True)
+            for side in (1, -1)
+            if side != out
+        ]
+        sizes, turn = np.linalg.eigh(information * (kept := scales * ~flat) * kept[:, None])
+        ways += [side * axis for axis in (turn.T * scales)[sizes < -1e-6] for side in (1, -1)]
+        for step in ways:
             near: State | None = state
             for _ in range(20):
                 if near is None or (near := self.at(near, step)) is None:
                     break
-                if near.value > state.value + 1e-6 + 1e-11 * abs(state.value):
+                if near.value > state.value + 1e-5 + 100 * _rounding(state):
                     return near
                 if near.value < state.value - 0.5:
                     break
         return None
+
+
+def _rounding(state: State) -> float:
+    return 1e-13 * (1 + abs(state.value))
