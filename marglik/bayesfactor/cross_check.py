@@ -210,7 +210,10 @@ class _Session:
         is_nested = isinstance(self.subject, Comparison) and self.subject.full is not None
         if is_nested:
             self.run("savage-dickey", self.default_tolerance("savage-dickey"), _CHECK_WORK)
-        if not (gibbs.sweep_cost(self.target) < _DEAR_SWEEP and self.run("chib").reliable):
+        is_cheap = (
+            gibbs.is_worth_trying(self.target) and gibbs.sweep_cost(self.target) < _DEAR_SWEEP
+        )
+        if not (is_cheap and self.run("chib").reliable):
             self.run("chib-jeliazkov")
         if self.target.has_prior:
             self.run("harmonic-mean")

@@ -127,7 +127,8 @@ def sample(
         series += effect_series(built, tree)
     summary = _summarise(series)
     if as_json:
-        return to_json(attrs | {"chains": chains, "draws": draws, "summary": summary})
+        result = attrs | {"chains": chains, "draws": draws, "summary": summary}
+        return _finished(to_json(result), attrs)
     formats = {"mcse_mean": "{:.2g}", "ess_bulk": "{:.0f}", "r_hat": "{:.3f}"}
     cells = {name: summary[name].map(formats.get(str(name), "{:#.4g}").format) for name in summary}
     heading = {
@@ -141,7 +142,15 @@ def sample(
         lines = [f"{name} = {value:.5g}" for name, value in attrs["fixed"].items()]
         basis = {"Fixed": "\n".join(lines) or "nothing"}
     ending = "\n".join(filter(None, [attrs["notes"], attrs["diagnosis"]]))
-    return as_text([heading, pd.DataFrame(cells), basis, ending])
+    return _finished(as_text([heading, pd.DataFrame(cells), basis, ending]), attrs)
+
+
+def _finished(text: str, attrs: dict[str, Any]) -> str:
+    """A run that was cut short is reported, and then fails as any interrupted command does."""
+    if "interrupted" in attrs:
+        print(text, flush=True)  # noqa: T201
+        raise KeyboardInterrupt
+    return text
 
 
 def _summarise(series: Iterable[tuple[str, Floats]]) -> pd.DataFrame:

@@ -117,12 +117,16 @@ def leverages(mode: Mode, inverse: Floats, whole: bool) -> tuple[Floats, Floats,
     effects = inverse[structure.pattern.diagonal]
     if whole:
         fitted = curvature.fitted
-        rest = curvature.residuals(curvature.h.x, fitted)
-        solved = combine(curvature.coef_covariance, rest)
-        rows += np.einsum("ci,ci->i", solved, rest)
-        for k, index in enumerate(structure.index):
-            spread[k] -= np.einsum("ci,ci->i", solved, fitted.take(index, axis=1))
-        effects += np.einsum("cj,cj->j", curvature.coef_covariance @ fitted, fitted)
+        covariance = curvature.coef_covariance
+
+        def add(at: slice, rest: Floats) -> None:
+            solved = combine(covariance, rest)
+            rows[at] += np.einsum("ci,ci->i", solved, rest)
+            for k, index in enumerate(structure.index):
+                spread[k, at] -= np.einsum("ci,ci->i", solved, fitted.take(index[at], axis=1))
+
+        curvature.on_residuals(add, fitted)
+        effects += np.einsum("cj,cj->j", covariance @ fitted, fitted)
     return spread, rows, effects
 
 

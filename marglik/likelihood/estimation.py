@@ -30,6 +30,8 @@ from marglik.models.families import Gaussian
 from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
 from marglik.numerics.native import single_threaded_blas
+from marglik.numerics.tall import is_tall
+from marglik.numerics.threads import some_team
 
 type Method = Literal["ml", "reml"]
 type Overdispersion = Literal["observation", "quasi", "eql"]
@@ -103,7 +105,11 @@ def computing(h: HLikelihood) -> Iterator[None]:
     """
     threads = nullcontext() if h.structure.pattern.dense > _THREADED else single_threaded_blas()
     try:
-        with threads, np.errstate(all="ignore"):
+        with (
+            threads,
+            some_team() if is_tall(h.conditional.count) else nullcontext(),
+            np.errstate(all="ignore"),
+        ):
             yield
     except (np.linalg.LinAlgError, DivergenceError) as error:
         raise EstimationError(
@@ -165,6 +171,7 @@ def _first_order(h: HLikelihood, settings: Settings, limits: dict[str, float]) -
         separation = find_separation(h, near, restricted)
         start, freedom = near.parameters, freedom._replace(coef=separation.estimable)
         limits |= separation.limits
+        near = near.as_start()
     criterion = AdjustedProfile(h, restricted or (is_exact(h) and not limits), restricted)
     found = search(criterion, freedom, start, near)
     for other_start in further_starts(h, start, found.parameters):

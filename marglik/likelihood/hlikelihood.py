@@ -21,6 +21,7 @@ from marglik.models.model import Model
 from marglik.models.parameters import Parameters
 from marglik.models.random_terms import intercept_design
 from marglik.numerics.arrays import Floats
+from marglik.numerics.tall import Tall
 
 
 class Whitened(NamedTuple):
@@ -36,14 +37,7 @@ def whiten(design: Design) -> Whitened:
         back = 1 / design.root
         return Whitened(design.matrix.T * back.diagonal()[:, None], back)
     back = lapack.dtrtri(design.root)[0]
-    return Whitened(whitened_rows(design, back, design.matrix).T, back)
-
-
-def whitened_rows(design: Design, back: Floats, matrix: Floats) -> Floats:
-    """``matrix @ back``. Centring first keeps the digits of a covariate with a far origin."""
-    columns = back.T @ (matrix - design.mean).T
-    columns += (design.mean @ back)[:, None]
-    return columns.T
+    return Whitened(design.mapped(back), back)
 
 
 def spans(design: Design, columns: Floats, weights: Floats) -> bool:
@@ -77,7 +71,9 @@ class HLikelihood:
         source, count = self.conditional.source, self.conditional.count
         self.structure = Structure(model.random, source, count)
         fixed = whiten(model.design)
-        self.x, self.coef_back = np.ascontiguousarray(fixed.columns[:, source]), fixed.back
+        self.x, self.coef_back = fixed
+        if not (isinstance(fixed.columns, Tall) and isinstance(source, slice)):
+            self.x = np.ascontiguousarray(fixed.columns[:, source])
         self.offset = model.design.offset[source]
         random = [whiten(term.design) for term in model.random]
         self.z = np.concatenate([np.empty((0, count)), *(r.columns[:, source] for r in random)])
@@ -88,7 +84,8 @@ class HLikelihood:
             self.d, self.spread_back = np.ones((width, rows)), np.ones((width, width))
             self._typical_d, self._typical_offset = np.ones(width), 0.0
         else:
-            self.d, self.spread_back = whiten(model.dispersion)
+            columns, self.spread_back = whiten(model.dispersion)
+            self.d = np.asarray(columns)
             self._typical_d = self.d.mean(axis=1)
             self._typical_offset = float(model.dispersion.offset.mean())
         self._lay_out()
@@ -179,6 +176,8 @@ class HLikelihood:
 
 def combine(weights: Floats, rows: Floats) -> Floats:
     """``weights @ rows``, without the slow path that BLAS takes for a single row."""
+    if isinstance(rows, Tall):
+        return weights @ rows
     if len(rows) != 1:
         return weights.dot(rows)
     return weights * rows[0]

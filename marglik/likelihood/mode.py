@@ -1,8 +1,10 @@
 """The maximum of h over the effects, or over effects and coefficients, and the curvature there."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -11,6 +13,8 @@ from marglik.likelihood.conditional import RowTerms
 from marglik.likelihood.hlikelihood import HLikelihood, combine
 from marglik.models.effects import Density
 from marglik.numerics.arrays import Floats
+from marglik.numerics.tall import Tall, is_tall, row_blocks
+from marglik.numerics.threads import shared
 
 TIGHT = 1e-8
 _BLOCK_ROWS = 4096
@@ -41,10 +45,29 @@ class Curvature:
         rest = self.h.structure.times(self.entries, fitted)
         return np.subtract(columns, rest, out=rest)
 
+    def on_residuals[T](self, work: Callable[[slice, Floats], T], fitted: Floats) -> list[T]:
+        """``work`` on the rows and residuals of each block of the fixed design."""
+        x = self.h.x
+        if not isinstance(x, Tall):
+            return [work(slice(None), self.residuals(x, fitted))]
+        by_effect = np.ascontiguousarray(fitted.T)
+
+        def block(rows: slice) -> T:
+            rest = x.block(rows)
+            self.h.structure.subtract_times(self.entries, by_effect, rows, rest)
+            return work(rows, rest.T)
+
+        return shared(block, row_blocks(*x.stored.shape))
+
     def residual_squares(self, columns: Floats, fitted: Floats) -> Floats:
         """VᵀWV - BᵀHB, as a sum of squares: the difference cancels when variances are large."""
-        rest = self.residuals(columns, fitted)
         squares = np.dot(fitted * self.precision, fitted.T)
+        if isinstance(columns, Tall):
+            parts = self.on_residuals(
+                lambda rows, rest: (rest * self.weights[rows]) @ rest.T, fitted
+            )
+            return squares + np.sum(parts, axis=0)
+        rest = self.residuals(columns, fitted)
         for start in range(0, rest.shape[1], _BLOCK_ROWS):
             block = rest[:, start : start + _BLOCK_ROWS]
             squares += (block * self.weights[start : start + _BLOCK_ROWS]).dot(block.T)
@@ -123,6 +146,13 @@ class Mode:
     value: float
     last_step: tuple[Floats, Floats] | None = None
 
+    def as_start(self) -> "Mode":
+        """Enough to start another search from; of very many rows it keeps none."""
+        if not is_tall(len(self.eta)):
+            return self
+        gone: Any = None
+        return replace(self, eta=np.zeros(0), rows=gone, curvature=gone)
+
 
 def find_mode(
     h: HLikelihood, parameters: Floats, near: Mode | None, *, joint: bool, tolerance: float = TIGHT
@@ -136,6 +166,8 @@ def find_mode(
         return search.solve_exactly(u)
     if near is not None:
         try:
+            if not len(near.eta):
+                return search.climb(u, search.predictor(u), tolerance)
             return search.climb(*search.extrapolate(near.u, near.eta, near.rows), tolerance)
         except np.linalg.LinAlgError:
             search, u = _Search(h, parameters, joint), np.zeros(h.structure.size)
@@ -222,6 +254,7 @@ class _Search:
                 last = None if stalled else (step, coef_step)
                 state = (self.log_dispersion, rows, density, curvature, value, last)
                 return Mode(self.parameters, self.joint, u, eta, *state)
+            curvature = rows = None  # type: ignore[assignment]  # On long data, most of the memory.
             share, previous_gain = reach / max(longest, reach), gain
             for _ in range(40):
                 trial_u, trial_eta = u + share * step, eta + (move if share == 1 else share * move)

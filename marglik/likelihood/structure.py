@@ -16,6 +16,8 @@ from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.jit import jit
 from marglik.numerics.sparse_cholesky import SparseCholesky
 from marglik.numerics.sparsity import Pattern, Positions, analyse, pair_slots
+from marglik.numerics.tall import Tall
+from marglik.numerics.threads import shared
 
 MAX_CROSSED_EFFECTS = 15_000
 
@@ -107,8 +109,24 @@ class Structure:
     def transposed_times(self, entries: Floats, values: Floats) -> Floats:
         """Aᵀ times each row of ``values``."""
         product = np.zeros((len(values), self.size))
-        scatter(self.index, entries, values, product)
+        if isinstance(values, Tall):
+            # The map is applied to the stored columns' totals, so no whitened row is formed.
+            def total(j: int) -> Floats:
+                column = values.stored[:, j]
+                column = column if values.center is None else column - values.center[j]
+                return self.transposed_times(entries, np.ascontiguousarray(column)[None])[0]
+
+            product = values.transform.T @ shared(total, range(len(values.transform)))
+            if values.center is not None:
+                ones = self.transposed_times(entries, np.ones((1, entries.shape[1])))
+                product += values.level[:, None] * ones
+        else:
+            scatter(self.index, entries, values, product)
         return product
+
+    def subtract_times(self, entries: Floats, by_effect: Floats, rows: slice, out: Floats) -> None:
+        """From ``out``, take these rows of A times each column of ``by_effect``."""
+        _subtract(self.index, entries, by_effect, rows.start, out)
 
     def factor(self, entries: Floats, weights: Floats, precision: Floats) -> SparseCholesky:
         """The factor of AᵀWA + Q, for diagonal W and Q."""
@@ -138,6 +156,18 @@ def _gather(index: Positions, entries: Floats, effects: Floats, out: Floats) -> 
         for k in range(len(index)):
             for i in range(index.shape[1]):
                 out[c, i] += entries[k, i] * effects[c, index[k, i]]
+
+
+@jit
+def _subtract(
+    index: Positions, entries: Floats, by_effect: Floats, first: int, out: Floats
+) -> None:
+    for k in range(len(index)):
+        places, own = index[k, first:], entries[k, first:]
+        for i in range(len(out)):
+            row, effects = out[i], by_effect[places[i]]
+            for c in range(len(row)):
+                row[c] -= own[i] * effects[c]
 
 
 @jit

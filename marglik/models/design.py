@@ -16,10 +16,13 @@ from marglik.models.columns import Values, as_factor
 from marglik.models.expressions import Expression
 from marglik.models.formula import INTERCEPT, Term, term_label
 from marglik.numerics.arrays import Flags, Floats, Integers
+from marglik.numerics.tall import Tall, is_tall
 
 MAX_COLUMNS = 5_000
 MAX_CELLS = 1_000_000_000
 _QR_ROWS = 8192
+# So few columns are worth storing however long; and means within so many spreads lose no digits.
+_FEW_COLUMNS, _FAR = 6, 100.0
 
 
 def code_terms(
@@ -133,6 +136,8 @@ class Design:
 
     Attributes
     ----------
+    matrix
+        An array; or, for most of the columns of a very long one, a ``Tall`` that stands in for it.
     names, terms
         Each column's name, and the term that it belongs to.
     mean, spread
@@ -154,7 +159,8 @@ class Design:
         matrix, names, terms = coded
         shares = weights / weights.sum()
         mean = shares @ matrix
-        constant = (matrix == matrix[0]).all(axis=0)
+        constant = (matrix[-1] == matrix[0]) & (matrix[len(matrix) // 2] == matrix[0])
+        constant[constant] = [(matrix[:, j] == matrix[0, j]).all() for j in constant.nonzero()[0]]
         mean[constant] = matrix[0, constant]
         spread = triangular_root(matrix, shares, mean)
         return cls(matrix, offset, tuple(names), tuple(terms), mean, spread)
@@ -162,14 +168,30 @@ class Design:
     def select(self, columns: Sequence[int] | Integers) -> Self:
         """The design with only these columns."""
         kept = np.asarray(columns, dtype=int)
+        if is_tall(len(self.matrix)) and 2 * len(kept) > len(self.names):
+            matrix = Tall.of(self.matrix, np.eye(len(self.names))[:, kept])
+        else:
+            matrix = self.matrix[:, kept]
         return replace(
             self,
-            matrix=self.matrix[:, kept],
+            matrix=matrix,
             names=tuple(self.names[j] for j in kept),
             terms=tuple(self.terms[j] for j in kept),
             mean=self.mean[kept],
             spread=self.spread[:, kept],
         )
+
+    def mapped(self, back: Floats) -> Floats:
+        """``matrix @ back`` by columns; of many rows and columns, a ``Tall`` that stands in for it.
+
+        Centring first keeps the digits of a covariate with a far origin.
+        """
+        if is_tall(len(self.matrix)) and back.shape[1] > _FEW_COLUMNS:
+            is_far = (np.abs(self.mean) @ np.abs(back)).max() > _FAR
+            return Tall.of(self.matrix, back, self.mean if is_far else None).T
+        columns = back.T @ (self.matrix - self.mean).T
+        columns += (self.mean @ back)[:, None]
+        return columns
 
     def without_aliased(self, where: str, notes: list[str]) -> Self:
         """The design without its aliased columns, which are named in ``notes``."""

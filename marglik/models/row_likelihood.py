@@ -16,8 +16,9 @@ from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
 from marglik.numerics.jit import by_address, inline, jit
 from marglik.numerics.native import call
+from marglik.numerics.tall import is_tall
 
-_BLOCK_ROWS = 288
+BLOCK_ROWS = 288
 _BATCH = 48
 # A quick term's error of 1e-11 is multiplied by the row's weight.
 _MAX_QUICK_WEIGHT = 1e4
@@ -158,6 +159,7 @@ class Likelihood:
             ones = np.ones(len(root))
             self.matrix, self.offset = root[:, :-1], 0 * ones
             self.rows = Rows(np.arange(len(root)), root[:, -1].copy(), ones, ones)
+        self.is_tall = is_tall(len(self.rows.y))
         #: Rough nanoseconds for one evaluation. Budgets use it, so that they go by counts.
         self.cost = len(self.rows.y) * (2.0 + 0.06 * self.coefs) + 200.0 + 0.5 * self.size**2
 
@@ -165,10 +167,9 @@ class Likelihood:
         """Addresses mean nothing in another process."""
         return {key: value for key, value in vars(self).items() if key != "compiled"}
 
-    @cached_property
-    def compiled(self) -> CompiledRows:
-        family, rows, response = self.family, self.rows, self.model.response
-        blocks = -(-len(rows.y) // _BLOCK_ROWS)
+    def _blocks(self) -> tuple[Floats, Floats]:
+        rows = self.rows
+        blocks = -(-len(rows.y) // BLOCK_ROWS)
         width = 8 * -(-len(rows.y) // (8 * blocks))
         # Padding repeats the last row, so that its terms are finite whenever that row's are.
         padded = np.minimum(np.arange(blocks * width), len(rows.y) - 1).reshape(blocks, width)
@@ -179,10 +180,17 @@ class Likelihood:
             design[:, j] = column[source]
         weights = np.zeros(padded.shape)
         weights.flat[: len(rows.y)] = rows.weights
+        return design, np.stack([rows.y[padded], rows.trials[padded], weights], axis=1)
+
+    @cached_property
+    def compiled(self) -> CompiledRows:
+        """With no blocks if it ``is_tall``: ``tall_likelihood`` lays those out as it goes."""
+        family, rows, response = self.family, self.rows, self.model.response
+        design, outcomes = [np.zeros((0, 1, 1))] * 2 if self.is_tall else self._blocks()
         quick = family.quick_term if rows.weights.max() <= _MAX_QUICK_WEIGHT else None
         return CompiledRows(
             design,
-            np.stack([rows.y[padded], rows.trials[padded], weights], axis=1),
+            outcomes,
             tally(family.shape_rows(response)) if family.dispersion else np.zeros((3, 0)),
             float(family.data_term(response).sum()),
             self.coefs,

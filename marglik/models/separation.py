@@ -21,16 +21,18 @@ def separating_names(model: Model, directions: Floats) -> list[str]:
     from scipy.optimize import linprog
 
     basis = directions @ np.linalg.inv(np.linalg.qr(model.design.moments @ directions, mode="r"))
-    moves = (model.design.matrix @ basis)[rows.source]
-    held = moves[escape == 0]
-    limits = np.vstack([(moves * escape[:, None])[escape != 0], held, -held])
-    gain = limits.sum(axis=0)
-    active = np.arange(0, len(limits), 1 + len(limits) // _ROWS_A_ROUND)
+    matrix, count = model.design.matrix, len(escape)
+    gain = np.bincount(rows.source, escape, len(matrix)) @ matrix @ basis
+    active = np.arange(0, count, 1 + count // _ROWS_A_ROUND)
     while True:
-        best = linprog(-gain, -limits[active], np.zeros(len(active)), bounds=(-1, 1)).x
+        moves, signs = matrix[rows.source[active]] @ basis, escape[active, None]
+        held = moves[signs[:, 0] == 0]
+        limits = np.vstack([moves * signs, held, -held])
+        best = linprog(-gain, -limits, np.zeros(len(limits)), bounds=(-1, 1)).x
         if best is None or np.abs(best).max() < 0.5 or gain @ best < 1e-6:
             return []
-        slack = limits @ best
+        slack = (matrix @ (basis @ best))[rows.source]
+        slack *= np.where(escape == 0, -np.sign(slack), escape)
         broken = np.setdiff1d(np.flatnonzero(slack < -1e-7), active)
         if not len(broken):
             break

@@ -5,13 +5,12 @@ error aᵀH⁻¹a + rᵀCr, where r = x - Ba and C is the covariance of the coef
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
 from marglik.likelihood.estimation import computing, residual_df
-from marglik.likelihood.hlikelihood import whitened_rows
 from marglik.likelihood.mode import Mode
 from marglik.likelihood.uncertainty import Uncertainty, parameters_at
 from marglik.models.model import Model
@@ -89,7 +88,7 @@ def infinite_rows(uncertainty: Uncertainty, matrix: Floats) -> tuple[Flags, Floa
         lengths = np.linalg.norm(part, axis=1, keepdims=True)
         return part / np.where(lengths > 1e-6, lengths, np.inf)
 
-    own = directions(whitened_rows(h.model.design, h.coef_back, matrix))
+    own = directions(np.asarray(replace(h.model.design, matrix=matrix).mapped(h.coef_back)).T)
     for seen in np.unique(directions(h.x.T).round(9), axis=0)[:200]:
         alike = own @ seen
         sign = np.sign(seen @ estimate.final.parameters[h.coef]) or np.nan
@@ -178,7 +177,7 @@ class _Errors:
     def _estimation(self, mode: Mode, parameters: Parameters, covariance: Floats) -> Floats:
         """The variance of the error in the link, from the coefficients and the known effects."""
         rows, h, counted, kind = self.rows, self.uncertainty.h, self.request.counted, self.kind
-        x, variance = whitened_rows(rows.design, h.coef_back, rows.design.matrix), np.zeros(1)
+        x, variance = np.asarray(rows.design.mapped(h.coef_back)).T, np.zeros(1)
         if kind.name == "marginal" and rows.family.bounded:
             eta = fixed_part(rows, parameters)
             spread = kinds.unknown_effects(rows, parameters, True)

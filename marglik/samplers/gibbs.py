@@ -38,6 +38,11 @@ def obstacle(target: Density) -> str:
     return ""
 
 
+def is_worth_trying(target: Density) -> bool:
+    """Whether to run it unasked. On very many rows it needs a copy of them, and one thread."""
+    return isinstance(target, Target) and not (target.likelihood.is_tall or obstacle(target))
+
+
 def sweep_cost(target: Density) -> float:
     """The work of one sweep, in evaluations of the log density; infinite if there is none."""
     if not isinstance(target, Target) or obstacle(target):

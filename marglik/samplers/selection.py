@@ -62,7 +62,7 @@ def choose(pilot: Pilot, runner: Runner) -> Sampler:
         reason = f"its warm-up weights predict {1 / time:.2f} effective draws per evaluation"
         return Sampler(independence, pilot, reason)
     rates: list[tuple[Kernel, float]] = [Hamiltonian.tuned(pilot, runner)]
-    if 1 / gibbs.sweep_cost(pilot.target) > rates[0][1]:
+    if gibbs.is_worth_trying(pilot.target) and 1 / gibbs.sweep_cost(pilot.target) > rates[0][1]:
         rival = Sampler(gibbs.Gibbs.of(pilot.target), pilot, "")
         points = rival.run(500, 2, runner).points
         ess = min(result.ess for result in mixing_by_coordinate(points))

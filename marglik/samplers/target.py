@@ -14,6 +14,7 @@ from marglik.models.model import Model
 from marglik.models.prior_resolution import resolve_prior
 from marglik.models.propriety import require_proper_posterior
 from marglik.models.row_likelihood import CompiledRows, Likelihood, log_likelihood
+from marglik.models.tall_likelihood import add_log_likelihood
 from marglik.numerics.arrays import Floats
 from marglik.numerics.jit import jit
 from marglik.samplers.density import Density, whole_space
@@ -102,19 +103,22 @@ class Target(Density):
     @property
     def rounding(self) -> float:
         rows = self.likelihood.compiled  # The quick terms are good to about 1e-12 each.
-        return 1e-8 + 1e-12 * rows.outcomes[:, 2].size + 1e-15 * abs(rows.constant)
+        return 1e-8 + 1e-12 * len(self.likelihood.rows.y) + 1e-15 * abs(rows.constant)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "compiled"}
 
     @cached_property
-    def compiled(self) -> CompiledTarget:
+    def compiled(self) -> Any:
+        """A ``CompiledTarget``; but with many rows Python runs the loops, to lead the threads."""
+        if self.likelihood.is_tall:
+            return replace(self)  # Not itself, for a cycle would keep the rows in memory.
         origin, basis = np.array(self.origin), np.array(self.basis, order="C")
         rows, prior = self.likelihood.compiled, self.prior.compiled
         return CompiledTarget(rows, prior, origin, basis, float(self.log_jacobian))
 
     def runnable(self, loop: Any) -> Any:
-        return loop
+        return loop.py_func if self.likelihood.is_tall else loop
 
     def log_joint(self, parameters: Floats) -> Floats:
         whole = replace(self, log_jacobian=0.0, **whole_space(len(self.origin)))
@@ -131,15 +135,23 @@ class Target(Density):
         return np.eye(len(self.origin))[self.prior.coefs :]
 
     def log_density(self, points: Floats) -> Floats:
-        values = np.empty(len(points))
-        _evaluate(self.compiled, np.ascontiguousarray(points), values, np.empty((0, 0)))
-        return values
+        return self._filled(points, np.empty((0, self.dimension)))[0]
 
     def with_gradient(self, points: Floats) -> tuple[Floats, Floats]:
         """The log density and its gradient at each row of ``points``."""
-        values, gradients = np.empty(len(points)), np.empty(points.shape)
-        _evaluate(self.compiled, np.ascontiguousarray(points), values, gradients)
-        return values, gradients
+        return self._filled(points, np.empty(points.shape))
+
+    def _filled(self, points: Floats, gradients: Floats) -> tuple[Floats, Floats]:
+        values = np.full(len(points), float(self.log_jacobian))
+        if not self.likelihood.is_tall:
+            _evaluate(self.compiled, np.ascontiguousarray(points), values, gradients)
+            return values, gradients
+        with np.errstate(all="ignore"):
+            parameters = self.parameters(points)
+            slopes = np.zeros(parameters[: len(gradients)].shape)
+            add_log_likelihood(self.likelihood, parameters, values, slopes)
+            log_prior(self.prior.compiled, parameters, values, slopes)
+            return np.where(values < math.inf, values, -math.inf), slopes @ self.basis
 
     def along(self, points: Floats, axes: Floats) -> tuple[Floats, Floats]:
         values, gradients = self.with_gradient(points)

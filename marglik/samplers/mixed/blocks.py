@@ -12,6 +12,7 @@ from marglik.models.random_terms import Grouping
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.jit import lean
 from marglik.numerics.nested_cholesky import Forest, locate
+from marglik.numerics.tall import row_blocks
 from marglik.samplers.mixed.density import Block
 from marglik.samplers.mixed.rows import MixedRows
 from marglik.samplers.mixed.target import MixedTarget
@@ -129,7 +130,8 @@ def with_stand_in(target: MixedTarget, block: Block, weights: Floats, coef_law: 
     _add_effects(rows, block.forest, np.array(columns, np.int64), weights, gram)
     dense, coefs = len(block.forest.dense), len(rows.x)
     corner = gram[len(gram) - dense**2 :].reshape(dense, dense)[dense - coefs :, dense - coefs :]
-    corner += (rows.x * weights) @ rows.x.T
+    for at in row_blocks(len(weights), coefs):
+        corner += (rows.x[:, at] * weights[at]) @ rows.x[:, at].T
     return block._replace(gram=gram, coef_law=coef_law)
 
 
