@@ -29,10 +29,7 @@ def code_terms(
     terms: Sequence[Term], values: Mapping[Expression, Values], rows: int
 ) -> tuple[Floats, list[str], list[str]]:
     """The matrix of ``terms`` with treatment contrasts, and each column's name and term."""
-    plans = [
-        [_parts(variable, values[variable], full) for variable, full in coding]
-        for coding in _codings(terms, values)
-    ]
+    plans = _plans(terms, values)
     widths = [math.prod(map(len, plan)) for plan in plans]
     if sum(widths) > MAX_COLUMNS or sum(widths) * rows > MAX_CELLS:
         raise InputError(
@@ -53,6 +50,20 @@ def code_terms(
         raise InputError(f"Two coefficients would be named {twice!r}; rename a column or level.")
     owners = [term_label(t) for t, width in zip(terms, widths, strict=True) for _ in range(width)]
     return matrix, names, owners
+
+
+def count_columns(terms: Sequence[Term], values: Mapping[Expression, Values]) -> int:
+    """The width of the matrix of ``terms``, without making it."""
+    return sum(math.prod(map(len, plan)) for plan in _plans(terms, values))
+
+
+def _plans(
+    terms: Sequence[Term], values: Mapping[Expression, Values]
+) -> list[list[list[tuple[str, np.ndarray, int | None]]]]:
+    return [
+        [_parts(variable, values[variable], full) for variable, full in coding]
+        for coding in _codings(terms, values)
+    ]
 
 
 def is_factor(values: Values) -> bool:
