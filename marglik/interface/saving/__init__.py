@@ -1,0 +1,1 @@
+"""Results in netCDF files; docs/saving.md describes the format."""
