@@ -29,6 +29,7 @@ from marglik.likelihood.start import further_starts, no_variation, starting_para
 from marglik.models.families import Gaussian
 from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
+from marglik.numerics.iterative import IterativeFactor
 from marglik.numerics.native import single_threaded_blas
 from marglik.numerics.tall import is_tall
 from marglik.numerics.threads import some_team
@@ -48,12 +49,14 @@ class Settings:
     integration: Integration = "auto"
     overdispersion: Overdispersion | None = None
     coef_from: CoefSource = "joint"
+    solver: Literal["auto", "cholesky", "iterative"] = "auto"
 
     def __post_init__(self) -> None:
         for name, known in (
             ("method", ("ml", "reml")),
             ("overdispersion", (None, "observation", "quasi", "eql")),
             ("coef_from", ("joint", "marginal")),
+            ("solver", ("auto", "cholesky", "iterative")),
         ):
             if getattr(self, name) not in known:
                 raise unknown(name, getattr(self, name), filter(None, known))
@@ -95,6 +98,16 @@ class Estimate:
     def h(self) -> HLikelihood:
         return self.maximum.h
 
+    @property
+    def loglik_error(self) -> float:
+        """The Monte Carlo error of the criterion, which only the iterative solver has."""
+        return _loglik_error(self.maximum)
+
+
+def _loglik_error(found: Maximum) -> float:
+    factor = found.mode.curvature.factor
+    return 0.5 * factor.error if isinstance(factor, IterativeFactor) else 0.0
+
 
 @contextmanager
 def computing(h: HLikelihood) -> Iterator[None]:
@@ -131,7 +144,7 @@ def estimate(model: Model, settings: Settings) -> Estimate:
 
 def _h_likelihood(model: Model, settings: Settings) -> HLikelihood:
     if settings.overdispersion is None:
-        return HLikelihood(model)
+        return HLikelihood(model, solver=settings.solver)
     family, response = model.family, model.response
     if family.saturated_term(response) is None:
         raise InputError(
@@ -141,8 +154,8 @@ def _h_likelihood(model: Model, settings: Settings) -> HLikelihood:
     if family.name == "binomial" and response.trials.max() < 2:
         raise InputError("A response of single trials cannot show overdispersion; leave it out.")
     if settings.overdispersion == "observation":
-        return HLikelihood(model.with_observation_effect())
-    return HLikelihood(model, ExtendedQuasi(family, response))
+        return HLikelihood(model.with_observation_effect(), solver=settings.solver)
+    return HLikelihood(model, ExtendedQuasi(family, response), settings.solver)
 
 
 def _estimate(h: HLikelihood, settings: Settings) -> Estimate:
@@ -154,6 +167,11 @@ def _estimate(h: HLikelihood, settings: Settings) -> Estimate:
     if quasi:
         found = _pearson_dispersion(found)
     _check_variation(h, found)
+    if h.structure.iterative:
+        notes.append(
+            "The crossed effects were solved iteratively; the log likelihood has a Monte Carlo "
+            f"error of {_loglik_error(found):.2g}."
+        )
     final = found
     if settings.coef_from == "marginal" and found.criterion.joint and not is_exact(h):
         only_coef = found.freedom._replace(roots=False, spread=False)

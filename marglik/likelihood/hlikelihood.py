@@ -60,7 +60,9 @@ class HLikelihood:
         The slice of each term's Λ.
     """
 
-    def __init__(self, model: Model, conditional: Conditional | None = None) -> None:
+    def __init__(
+        self, model: Model, conditional: Conditional | None = None, solver: str = "auto"
+    ) -> None:
         if aliased := [model.coef_names[j] for j in model.design.aliased]:
             raise InputError(
                 f"{', '.join(aliased)} is aliased, and only its prior identifies it. To fit by "
@@ -69,7 +71,7 @@ class HLikelihood:
         self.model, self.terms = model, model.random
         self.conditional = conditional or Conditional(model.family, model.response)
         source, count = self.conditional.source, self.conditional.count
-        self.structure = Structure(model.random, source, count)
+        self.structure = Structure(model.random, source, count, solver=solver)
         fixed = whiten(model.design)
         self.x, self.coef_back = fixed
         if not (isinstance(fixed.columns, Tall) and isinstance(source, slice)):

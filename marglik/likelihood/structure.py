@@ -13,13 +13,17 @@ import numpy as np
 from marglik.errors import InputError
 from marglik.models.random_terms import RandomTerm
 from marglik.numerics.arrays import Floats, Integers
+from marglik.numerics.iterative import IterativeFactor, Solver
 from marglik.numerics.jit import jit
+from marglik.numerics.schur import Layout, unfilled
 from marglik.numerics.sparse_cholesky import SparseCholesky
 from marglik.numerics.sparsity import Pattern, Positions, analyse, pair_slots
 from marglik.numerics.tall import Tall
 from marglik.numerics.threads import shared
 
 MAX_CROSSED_EFFECTS = 15_000
+# A dense block of this order takes a few seconds at each step of a search.
+_AFFORDABLE = 4_000
 
 
 class Structure:
@@ -31,6 +35,8 @@ class Structure:
         Each term's place among the entries of a row, and among all effects (level by level).
     nested
         Whether each grouping lies within the next, so that the effects form trees.
+    iterative
+        What stands in for the Cholesky factor, if ``solver`` or the size of that calls for it.
     """
 
     def __init__(
@@ -39,6 +45,7 @@ class Structure:
         source: Integers | slice,
         count: int,
         all_sparse: bool = False,
+        solver: str = "cholesky",
     ) -> None:
         widths = [len(term.names) for term in terms]
         sizes = [len(term.grouping) * len(term.names) for term in terms]
@@ -51,10 +58,19 @@ class Structure:
         self.pattern = analyse(
             self.index, self.size, self.size if self.nested or all_sparse else leading
         )
+        self.iterative: Solver | None = None
+        is_large = solver == "auto" and self.pattern.dense > _AFFORDABLE
+        if not self.nested and (is_large or solver == "iterative"):
+            self.pattern = unfilled(self.index, self.size)
+            tail = [
+                (len(t.grouping), len(t.names)) for t in terms if t.grouping is not groupings[0]
+            ]
+            self.iterative = Solver(Layout(self.pattern, tail))
         if self.pattern.dense > MAX_CROSSED_EFFECTS:
             raise InputError(
                 f"Beside {groupings[0].name}, {self.pattern.dense:,} effects are crossed with one "
-                f"another; the limit is {MAX_CROSSED_EFFECTS:,}. Drop a term or merge levels."
+                f"another; the limit for an exact factor is {MAX_CROSSED_EFFECTS:,}. Drop a term "
+                "or merge levels."
             )
         self.slots = pair_slots(self.pattern, self.index)
 
@@ -128,11 +144,15 @@ class Structure:
         """From ``out``, take these rows of A times each column of ``by_effect``."""
         _subtract(self.index, entries, by_effect, rows.start, out)
 
-    def factor(self, entries: Floats, weights: Floats, precision: Floats) -> SparseCholesky:
+    def factor(
+        self, entries: Floats, weights: Floats, precision: Floats
+    ) -> SparseCholesky | IterativeFactor:
         """The factor of AᵀWA + Q, for diagonal W and Q."""
         values = np.zeros(self.pattern.entries)
         values[self.pattern.diagonal] = precision
         _assemble(self.slots, entries, weights, values)
+        if self.iterative:
+            return IterativeFactor(self.iterative, values)
         return SparseCholesky(self.pattern, values)
 
     def spread(self, entries: Floats, matrix: Floats) -> tuple[Floats, Floats]:
