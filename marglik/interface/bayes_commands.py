@@ -16,8 +16,10 @@ from marglik.interface.options import (
     ModelOptions,
     PriorOptions,
     Repeated,
+    require_new_output,
     to_json,
 )
+from marglik.interface.saving.files import save
 from marglik.interface.scheduler import connected
 from marglik.interface.sensitivity import sensitivity as over_scales
 
@@ -46,6 +48,7 @@ def bf(
     draws: int | None = None,
     tolerance: float | None = None,
     plot: Path | None = None,
+    output: Path | None = None,
     seed: int | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -93,6 +96,8 @@ def bf(
         Draw on until the error of log B01 is below this.
     plot
         A new PNG, PDF or SVG file for the result's plots.
+    output
+        A new netCDF file for the result, which marglik show reads.
     seed
         Makes the run repeatable.
     workers
@@ -123,10 +128,8 @@ def bf(
     ):
         if given and not met:
             raise InputError(f"{options} needs {need}.")
-    if plot and (plot.exists() or not plot.parent.is_dir() or plot.suffix.lower() not in _PICTURES):
-        raise InputError(
-            f"Cannot write {plot}: --plot needs a new PNG, PDF or SVG file in a folder that exists."
-        )
+    require_new_picture(plot)
+    require_new_output(output)
     table = file.read(data)
     full = model.build(formula, table, priors=priors.build())
     run: dict[str, Any] = {"seed": seed, "workers": workers} | (
@@ -150,9 +153,24 @@ def bf(
             result = over_scales(full, hypothesis, alternative, scales=multiples, **run)
         else:
             result = bayes_factor(full, hypothesis, alternative, method=method, draws=draws, **run)
+    if output is not None:
+        save(result, output)
+    write_picture(result, plot)
+    return to_json(result.to_dict()) if as_json else repr(result)
+
+
+def require_new_picture(plot: Path | None) -> None:
+    """Refuse, before any work, a picture that would be overwritten or could not be made."""
+    if plot and (plot.exists() or not plot.parent.is_dir() or plot.suffix.lower() not in _PICTURES):
+        raise InputError(
+            f"Cannot write {plot}: --plot needs a new PNG, PDF or SVG file in a folder that exists."
+        )
+
+
+def write_picture(result: Any, plot: Path | None) -> None:
+    """Draw a result's plots into that file, if one is named."""
     if plot:
         import matplotlib
 
         matplotlib.use("Agg")
         result.plot().savefig(plot, dpi=150)
-    return to_json(result.to_dict()) if as_json else repr(result)

@@ -25,6 +25,7 @@ from marglik.interface.options import (
 )
 from marglik.interface.report import Section, as_text
 from marglik.interface.sampled import Draws
+from marglik.interface.saving.files import load
 from marglik.interface.scheduler import connected
 from marglik.models.model import Model
 
@@ -61,27 +62,31 @@ class Estimation:
     workers: int | None = None
     scheduler: str | None = None
 
-    def run(self, model: Model, has_priors: bool) -> tuple[Fit | Draws, list[str]]:
-        """The fit or the draws, with what the user should know about them."""
+    def run(self, model: Model, has_priors: bool) -> Fit | Draws:
+        """The fit or the draws."""
         if has_priors and self.method != "posterior":
             raise InputError("Only the posterior uses priors; add --method posterior.")
         if self.method not in sampling.TARGETS:
             if self.scheduler is not None:
                 raise InputError("--scheduler is for --method posterior or h-likelihood.")
             rule = int(self.integration) if self.integration.isdecimal() else self.integration
-            fit = fitting.fit(
+            return fitting.fit(
                 model, self.method, integration=rule, overdispersion=self.overdispersion
             )
-            return fit, [*fit.notes, *(f"Warning: {warning}" for warning in fit.warnings)]
         if self.overdispersion or self.integration != "auto":
             raise InputError("--integration and --overdispersion are for --method ml or reml.")
         with connected(self.scheduler) as executor:
             run: dict[str, Any] = {"seed": self.seed, "workers": self.workers, "executor": executor}
             tree = sampling.sample(model, self.draws, target=self.method, **run)
-        return Draws(model, tree), [
-            tree.attrs["notes"],
-            f"Seed {tree.attrs['seed']}. {tree.attrs['diagnosis']}",
-        ]
+        return Draws(model, tree)
+
+
+def _notes(source: Fit | Draws) -> list[str]:
+    """What the user should know about the fit or the draws."""
+    if isinstance(source, Fit):
+        return [*source.notes, *(f"Warning: {warning}" for warning in source.warnings)]
+    attrs = source.tree.attrs
+    return [attrs["notes"], f"Seed {attrs['seed']}. {attrs['diagnosis']}"]
 
 
 @Parameter(name="*", group="Marginal means")
@@ -113,7 +118,7 @@ _ESTIMATION, _MEANS = Estimation(), Means()
 
 def predict(
     data: str,
-    formula: str,
+    formula: str | None = None,
     new: str | None = None,
     *,
     kind: str = "conditional",
@@ -136,9 +141,9 @@ def predict(
     Parameters
     ----------
     data
-        A CSV file, or a bundled data set such as sleepstudy.
+        A data file, or a bundled data set such as sleepstudy. Or a saved fit or draws (.nc).
     formula
-        The model, as in "y ~ x + (x | g)".
+        The model, as in "y ~ x + (x | g)". After a saved file, leave it out.
     new
         A file of rows to predict; by default the data's own.
     kind
@@ -162,6 +167,12 @@ def predict(
     """
     normal_quantile(level)
     require_new_output(output)
+    if is_saved := data.lower().endswith(".nc"):
+        if (formula and new) or (estimation, model, priors) != (_ESTIMATION, _MODEL, _PRIORS):
+            raise InputError("A saved file has its model and estimates; give only NEW after it.")
+        new = new or formula
+    elif formula is None:
+        raise InputError('Give a formula after the data, as in "y ~ x + (1 | g)".')
     if means.means and (
         new or interval != "confidence" or kind not in ("conditional", "population")
     ):
@@ -170,10 +181,14 @@ def predict(
         )
     if not means.means and means != _MEANS:
         raise InputError("--at, --contrasts and --means-weights need --means COLUMN.")
-    table = file.read(data)
-    rows = table if new is None else file.read(new)
-    built = model.build(formula, table, priors=priors.build())
-    source, notes = estimation.run(built, priors != _PRIORS)
+    rows = None if new is None else file.read(new)
+    if is_saved:
+        if not isinstance(source := load(data), Fit | Draws):
+            raise InputError(f"{data} holds no fit or draws with a model, so it cannot predict.")
+    else:
+        built = model.build(str(formula), file.read(data), priors=priors.build())
+        source = estimation.run(built, priors != _PRIORS)
+    formula, columns, notes = source.model.formula, source.model.coding.columns, _notes(source)
     if means.means:
         given = by_key(means.at, "=", "--at", "days=0,5,9") or {}
         if not isinstance(given, dict):
@@ -189,7 +204,7 @@ def predict(
         notes.append(str(found.sections()[-1]))
     else:
         predicted = source.predict(
-            None if new is None else rows,
+            rows,
             kind,
             scale=scale,
             interval=interval,
@@ -200,7 +215,8 @@ def predict(
             seed=int(source.tree.attrs["seed"]) if isinstance(source, Draws) else None,
             workers=estimation.workers,
         )
-        read = [name for name in rows if name in built.coding.columns]
+        rows = pd.DataFrame(dict(columns)) if rows is None else rows
+        read = [name for name in rows if name in columns]
         tables, results = (
             {"predictions": pd.concat([rows[read].convert_dtypes(), predicted], axis=1)},
             {"predictions": predicted},

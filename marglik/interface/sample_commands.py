@@ -24,7 +24,10 @@ from marglik.interface.options import (
     to_json,
 )
 from marglik.interface.report import as_text
+from marglik.interface.sampled import Draws
+from marglik.interface.saving.files import save
 from marglik.interface.scheduler import connected
+from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
 from marglik.samplers.diagnostics import mixing, ranked_mixing
 
@@ -81,7 +84,7 @@ def sample(
     warmup
         The draws that each chain discards after tuning.
     output
-        A new netCDF file for the draws, which ArviZ reads.
+        A new netCDF file for the draws, which marglik show, marglik predict and ArviZ read.
     log_likelihood
         Also store each row's log likelihood in the output, for az.loo.
     seed
@@ -117,9 +120,14 @@ def sample(
             executor=executor,
             checkpoint=checkpoint,
         )
-    draws = tree["posterior"].sizes["draw"]  # Ctrl-C leaves fewer.
     if output is not None:
-        tree.to_netcdf(output, engine="h5netcdf")
+        save(Draws(built, tree), output)
+    return printed(built, tree, effects, as_json)
+
+
+def printed(built: Model, tree: Any, effects: bool, as_json: bool) -> str:
+    """The summary of a model's draws."""
+    chains, draws = (tree["posterior"].sizes[axis] for axis in ("chain", "draw"))
     attrs: dict[Any, Any] = dict(tree.attrs)
     attrs |= {key: json.loads(attrs[key]) for key in ("priors", "fixed") if key in attrs}
     series = [*scalars(built, tree["posterior"].to_dataset())]
