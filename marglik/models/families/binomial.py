@@ -96,6 +96,9 @@ class Binomial(Family):
         return special.betainc(trials - y, y + 1, self.miss(eta))
 
     def rows(self, response: Response) -> Rows:
+        y, trials, weights, _ = response
+        if (trials == 1).all():  # Long binary data share these arrays.
+            return Rows(np.arange(len(y)), 2.0 * y - 1.0, trials, weights)
         counts = np.column_stack([response.trials - response.y, response.y])
         source, success = np.nonzero(counts)
         weights = counts[source, success] * response.weights[source]

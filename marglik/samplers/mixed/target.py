@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from marglik.models.design import Design
 from marglik.models.joint_prior import JointPrior
 from marglik.models.model import Model
 from marglik.models.parameters import Parameters
@@ -124,13 +123,13 @@ class MixedTarget:
         for term, back, (width, _, column, levels, first, _) in zip(
             model.random, self.theta_prior.backs, self.terms, strict=True
         ):
-            columns.append(_columns(term.design, back)[:, source])
+            columns.append(_at(term.design.mapped(back), source))
             starts = first + levels * np.arange(width)[:, None]
             index[column : column + width] = starts + term.grouping.codes[source]
         spread = self._spread()
         shape_rows = np.array(shapes[1:]) if len(spread) else tally(shapes)
         mixed_rows = MixedRows(
-            _copy(_columns(design, self.basis)[:, source]),
+            _at(design.mapped(self.basis), source),
             _copy(np.concatenate(columns)),
             index,
             (design.offset + design.matrix @ self.origin)[source],
@@ -149,7 +148,7 @@ class MixedTarget:
         design = self.model.dispersion
         if design is None:
             return np.zeros((0, len(self.model.rows)))
-        slopes = _columns(design, self.theta_prior.dispersion.back[:, :-1])
+        slopes = design.mapped(self.theta_prior.dispersion.back[:, :-1])
         return np.vstack([design.offset - design.offset.mean(), slopes])
 
     def coef(self, points: Floats) -> Floats:
@@ -193,9 +192,10 @@ def _copy(values: Any) -> Floats:
     return np.require(values, float, ["C", "W"])
 
 
-def _columns(design: Design, back: Floats) -> Floats:
-    """``matrix @ back`` by columns. Centring first keeps the digits of a far origin."""
-    return back.T @ (design.matrix - design.mean).T + (design.mean @ back)[:, None]
+def _at(columns: Floats, source: Integers) -> Floats:
+    """These rows of some columns, with no second copy if they are all the rows."""
+    is_all = np.array_equal(source, np.arange(columns.shape[1]))
+    return _copy(columns if is_all else columns[:, source])
 
 
 def _least_squares(model: Model, prior: JointPrior) -> Start:
@@ -208,7 +208,7 @@ def _least_squares(model: Model, prior: JointPrior) -> Start:
     ridge = prior.root / (np.linalg.norm(prior.root / lengths, axis=1, keepdims=True) + 1e-300)
     stacked = np.vstack([design.moments, ridge * (1e-3 if design.aliased else 0.0)])
     basis = np.linalg.inv(np.linalg.qr(stacked, mode="r"))
-    columns = _columns(design, basis)
+    columns = design.mapped(basis)
     solution = columns @ (shares * wanted)
     sd = math.sqrt(family.unit_variance)
     if family.continuous:
