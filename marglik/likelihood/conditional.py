@@ -62,6 +62,20 @@ class Conditional:
         full_loop(self.family)(eta, self._by_row(log_dispersion), y, trials, weights, out)
         return RowTerms(*out) if self.family.dispersion else RowTerms(*out, *out[:3])
 
+    @property
+    def has_erratic_curvature(self) -> bool:
+        """Whether a row's curvature can jump or be negative.
+
+        Laplace's determinant would then jump too, or vanish and give the criterion a false peak.
+        """
+        return self.family.has_many_modes or self.family.is_kinked
+
+    def with_expected_curvature(self, rows: RowTerms, log_dispersion: Floats) -> RowTerms:
+        """Regression-scale rows, with Fisher's information in place of their own curvature."""
+        weight = self.rows.weights * np.exp(-2 * log_dispersion) / self.family.unit_variance
+        flat = np.zeros(self.count)
+        return rows._replace(weight=weight, third=flat, fourth=flat, weight_rate=-2 * weight)
+
     def at_nodes(self, eta: Floats, log_dispersion: Floats, rows: slice) -> Floats:
         """The value, score and value rate of some ``rows``, at each row of ``eta``."""
         out = np.empty((3, *eta.shape))

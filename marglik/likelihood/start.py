@@ -53,6 +53,7 @@ def starting_parameters(h: HLikelihood) -> Floats:
 def _resist_outliers(h: HLikelihood, parameters: Floats, shares: Floats) -> None:
     """Start at the highest maximum without the effects, and take moments of clipped residuals."""
     surface = RobustSurface(h.model)
+    surface.require_maximum()
     best = surface.maxima.thetas[:1]
     parameters[h.coef], parameters[h.spread] = best[0, surface.coef], best[0, surface.spread]
     if h.terms:

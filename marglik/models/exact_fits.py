@@ -28,11 +28,6 @@ def elemental_fits(matrix: Floats, y: Floats) -> tuple[Floats, Floats]:
     return fits, sizes * (sizes > rounding)
 
 
-def most_on_plane(sizes: Floats, weights: Floats) -> float:
-    """The most weight that one of those fits passes through."""
-    return float(((sizes == 0) @ weights).max())
-
-
 @jit
 def _independent_rows(matrix: Floats, orders: Integers, chosen: Integers) -> None:
     """In each order, choose the first rows that are far from the span of those before."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from marglik.errors import InputError
+from marglik.models.exact_fits import elemental_fits
 from marglik.models.joint_prior import JointPrior
 from marglik.models.model import Model
 from marglik.models.priors import LogScaleDensity
@@ -27,7 +28,7 @@ def require_proper_posterior(likelihood: Likelihood, prior: JointPrior) -> None:
     if prior.dispersion is None:
         return
     if model.family.dispersion == "sigma":
-        _require_proper_sigma(likelihood, prior.dispersion, len(prior.flat))
+        _require_proper_sigma(likelihood, prior.dispersion, prior)
     elif not prior.dispersion.proper and not model.family.continuous:
         raise InputError(
             f"The posterior is improper: the {model.family.name} likelihood does not vanish as "
@@ -35,19 +36,21 @@ def require_proper_posterior(likelihood: Likelihood, prior: JointPrior) -> None:
         )
 
 
-def _require_proper_sigma(likelihood: Likelihood, density: LogScaleDensity, flat: int) -> None:
+def _require_proper_sigma(
+    likelihood: Likelihood, density: LogScaleDensity, prior: JointPrior
+) -> None:
     model: Model = likelihood.model
-    rows = len(model.rows)
+    rows, flat = model.family.sample_size(model.response), len(prior.flat)
     mend = "give sigma2 a prior such as InverseGamma(2, 1), in the response's squared units"
     if not density.proper and rows <= flat + density.slope:
         raise InputError(
-            f"The posterior is improper: {rows} row(s) are too few for an improper prior on "
+            f"The posterior is improper: {rows:g} row(s) are too few for an improper prior on "
             f"sigma. Use more rows, or {mend}."
         )
     if density.power < 0 or density.curvature:
         return  # These priors vanish at 0 faster than any likelihood grows.
     kept = np.delete(likelihood.matrix, model.design.aliased, axis=1)
-    y = likelihood.rows.y
+    y = likelihood.rows.y - likelihood.offset
     basis = np.linalg.qr(kept).Q
     exact = np.linalg.norm(y - basis @ (y @ basis)) <= 1e-14 * np.linalg.norm(y)
     if exact and (rows > kept.shape[1] or not density.proper):
@@ -55,6 +58,28 @@ def _require_proper_sigma(likelihood: Likelihood, density: LogScaleDensity, flat
             f"The posterior is improper: the model fits {model.response_name} exactly, so sigma "
             f"runs to 0. Use fewer terms or a response that varies, or {mend}."
         )
+    if model.family.has_many_modes and not model.design.aliased and _spikes(model, prior, density):
+        raise InputError(
+            f"The posterior is improper: the model fits so many values of {model.response_name} "
+            f"exactly that sigma runs to 0. Use more degrees of freedom, or {mend}."
+        )
+
+
+def _spikes(model: Model, prior: JointPrior, density: LogScaleDensity) -> bool:
+    """Whether, about some plane through the data, the mass fails to vanish as a power of σ.
+
+    Each row off the plane gives the power of its tail, and so does a scaled prior off its centre.
+    """
+    design, (y, _, weights, _) = model.design, model.response
+    back = np.linalg.inv(design.root)
+    fits, sizes = elemental_fits(design.mapped(back).T, y - design.offset)
+    powers = model.family.tail_power * ((sizes > 0) @ weights) - weights.sum() + len(back)
+    for block in (block for block in prior.blocks if block.scaled):
+        root = block.root @ back
+        rounding = 1e-10 * np.abs(root).sum(axis=1) * np.abs(y).max()
+        is_central = (np.abs(fits @ root.T - block.center) <= rounding).all(axis=1)
+        powers += np.where(is_central, -len(root), block.df)
+    return bool(powers.min() + density.slope <= 0)
 
 
 def require_proper_mixed_posterior(model: Model, prior: JointPrior, theta: ThetaPrior) -> None:

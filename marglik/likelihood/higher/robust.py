@@ -9,7 +9,7 @@ from marglik.errors import InputError
 from marglik.likelihood.higher.ascent import Summits, ascend
 from marglik.likelihood.higher.rows import VALUE
 from marglik.likelihood.higher.surface import LinearSurface
-from marglik.models.exact_fits import elemental_fits, most_on_plane
+from marglik.models.exact_fits import elemental_fits
 from marglik.numerics.arrays import Floats
 
 _CLIMBED, _RIVALS = 16, 8
@@ -23,6 +23,10 @@ class RobustSurface(LinearSurface):
     @cached_property
     def _wanted(self) -> Floats:
         return self.response.y - self.model.design.offset
+
+    @cached_property
+    def _elemental(self) -> tuple[Floats, Floats]:
+        return elemental_fits(self.x.T, self._wanted)
 
     def _with_scales(self, coef: Floats, scales: Floats) -> Floats:
         shares = self.response.weights / self.response.weights.sum()
@@ -40,9 +44,7 @@ class RobustSurface(LinearSurface):
         first = self._with_scales(coef[None], np.array([scale]))
         if not self.family.has_many_modes or self._is_unimodal:
             return first
-        fits, sizes = elemental_fits(self.x.T, self._wanted)
-        if len(self.d):
-            self._require_maximum(sizes)
+        fits, sizes = self._elemental
         middle = (len(self.x) + len(rest)) // 2
         starts = self._with_scales(
             fits, np.sort(sizes)[:, min(middle, len(rest) - 1)] + 1e-9 * scale
@@ -52,7 +54,7 @@ class RobustSurface(LinearSurface):
         count = int(np.clip(_WORK / (len(rest) * (self.size**2 + 30)), 1, _CLIMBED))
         return np.vstack([first, starts[np.unique(-values, return_index=True)[1][:count]]])
 
-    @property
+    @cached_property
     def _is_unimodal(self) -> bool:
         """So is one sample's, on a degree of freedom or more, without ties."""
         is_plain = len(self.x) == 1 and self.model.dispersion is None and not np.ptp(self.x)
@@ -64,15 +66,18 @@ class RobustSurface(LinearSurface):
             and not np.ptp(self.response.weights)
         )
 
-    def _require_maximum(self, sizes: Floats) -> None:
+    def require_maximum(self) -> None:
+        """Refuse data on which the likelihood does not fall as σ goes to 0."""
+        if not (self.family.has_many_modes and len(self.d)) or self._is_unimodal:
+            return
         weights, model = self.response.weights, self.model
-        exact = most_on_plane(sizes, weights)
+        exact = ((self._elemental[1] == 0) @ weights).max()
         if (weights.sum() - exact) * self.family.tail_power <= weights.sum():
             raise InputError(
                 f"The model can fit {exact:g} of the {weights.sum():g} values of "
                 f"{model.response_name} exactly. With {self.family.name} errors the likelihood "
-                "is then highest as sigma falls to 0. Use fewer terms or more degrees of freedom, "
-                "or hold sigma with dispersion=."
+                "then does not fall as sigma goes to 0. Use fewer terms or more degrees of "
+                "freedom, or hold sigma with dispersion=."
             )
 
     @cached_property

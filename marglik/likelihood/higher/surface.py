@@ -112,7 +112,7 @@ class LinearSurface(Surface):
 
     def __init__(self, model: Model, axes: Floats | None = None) -> None:
         super().__init__(model.family, model.response)
-        self.model, self.x = model, whiten(model.design).columns
+        self.model, (self.x, self._back) = model, whiten(model.design)
         self.x = np.ascontiguousarray(self.x if axes is None else axes.T @ self.x)
         self.d = np.ones((int(model.family.dispersion is not None), len(model.rows)))
         self.log_offset = np.zeros(len(model.rows))
@@ -127,6 +127,10 @@ class LinearSurface(Surface):
     def predictors(self, thetas: Floats) -> Predictors:
         eta = thetas[:, self.coef] @ self.x + self.model.design.offset
         return Predictors(eta, thetas[:, self.spread] @ self.d + self.log_offset, self._jacobians)
+
+    def coefficients(self, thetas: Floats) -> Floats:
+        """The user's, on a surface with no ``axes``."""
+        return thetas[:, self.coef] @ self._back.T
 
     def reach(self, thetas: Floats) -> Floats:
         reach = np.full(thetas.shape, 1.5)
