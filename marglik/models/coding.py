@@ -12,11 +12,12 @@ import pandas as pd
 
 from marglik.errors import InputError, unknown
 from marglik.models.columns import Table, Values, as_factor, read_column
-from marglik.models.design import is_factor
+from marglik.models.design import Design, is_factor
 from marglik.models.expressions import Expression, Functions
 from marglik.models.formula import Formula, Term
 from marglik.models.frame import Frame
 from marglik.numerics.arrays import Integers
+from marglik.numerics.tall import is_tall
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +56,12 @@ class Coding:
         frame: Frame,
         extras: Mapping[str, Any],
         functions: Functions,
+        design: Design,
     ) -> Self:
         """The coding that gave ``frame``."""
         names = [n for v in [*frame.values, *frame.groups] for n in v.columns(table.names)]
         names += [extra for extra in extras.values() if isinstance(extra, str)]
-        columns = {name: table[name].copy() for name in dict.fromkeys(names) if name in table.names}
+        columns = {n: _own(n, table[n], design) for n in dict.fromkeys(names) if n in table.names}
         kept = {k: v if v is None or isinstance(v, str) else np.array(v) for k, v in extras.items()}
         index = row_labels(data, table)
         return cls(formula, *spread, columns, index, frame.rows, kept, dict(functions))
@@ -175,3 +177,12 @@ def _read(label: object) -> object:
 
 def _spell(label: object) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def _own(name: str, column: pd.Series, design: Design) -> pd.Series:
+    """A copy that the user cannot change; a long design serves for the columns that it holds."""
+    if is_tall(len(column)) and column.dtype == float and name in design.names:
+        held = design.matrix[:, design.names.index(name)]
+        if np.array_equal(held, column):
+            return pd.Series(held, column.index, name=column.name, copy=False)
+    return column.copy()

@@ -122,7 +122,14 @@ class Model:
             self.assignments = assign_priors(self.priors, self.design, self.family)
             #: How the table became these arrays, so that new rows can be treated alike.
             self.coding = Coding.of(
-                data, table, parsed, (spread, spread_offsets), frame, extras, functions or {}
+                data,
+                table,
+                parsed,
+                (spread, spread_offsets),
+                frame,
+                extras,
+                functions or {},
+                self.design,
             )
             self._drop_aliased()
             random, noted = build_random_terms(
