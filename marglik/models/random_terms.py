@@ -10,7 +10,7 @@ import pandas as pd
 
 from marglik.errors import InputError, unknown
 from marglik.models.columns import Levels
-from marglik.models.design import Design, code_terms
+from marglik.models.design import Design, code_terms, count_columns
 from marglik.models.effects import DISTRIBUTIONS, Distribution
 from marglik.models.families import Family, Gaussian
 from marglik.models.formula import INTERCEPT, Bar, term_label
@@ -110,6 +110,7 @@ def build_random_terms(
         if bar.terms == ((),):
             design = intercept_design(len(sizes))
         else:
+            _require_few_effects(count_columns(bar.terms, frame.values))
             coded = code_terms(bar.terms, frame.values, len(sizes))
             design = Design.measure(coded, np.zeros(len(sizes)), sizes)
             design = design.without_aliased(f" from the effects of {grouping.name}", notes)
@@ -145,13 +146,17 @@ def _distribution(
     return law
 
 
-def _check(terms: Sequence[RandomTerm], family: Family) -> None:
-    effects = Counter((term.grouping.name, name) for term in terms for name in term.names)
-    if effects.total() > MAX_EFFECTS_A_ROW:
+def _require_few_effects(count: int) -> None:
+    if count > MAX_EFFECTS_A_ROW:
         raise InputError(
-            f"The random terms have {effects.total():,} columns; the limit is {MAX_EFFECTS_A_ROW}. "
+            f"The random terms have {count:,} columns; the limit is {MAX_EFFECTS_A_ROW}. "
             "For a factor f with many levels, write (1 | g) + (1 | g:f) in place of (f | g)."
         )
+
+
+def _check(terms: Sequence[RandomTerm], family: Family) -> None:
+    effects = Counter((term.grouping.name, name) for term in terms for name in term.names)
+    _require_few_effects(effects.total())
     for (group, name), count in effects.items():
         if count > 1:
             raise InputError(
