@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ from marglik.interface.options import (
     Flag,
     ModelOptions,
     Repeated,
+    require_new_output,
     to_json,
 )
 from marglik.interface.report import Section, as_text
+from marglik.interface.saving.files import save
 
 
 @Parameter(name="*", group="Further results")
@@ -82,6 +85,7 @@ def fit(
     overdispersion: str | None = None,
     coef_from: str = "joint",
     null: str | None = None,
+    output: Path | None = None,
     as_json: AsJson = False,
     model: ModelOptions = _MODEL,
     extras: Extras = _EXTRAS,
@@ -105,15 +109,20 @@ def fit(
         Under reml: joint (the mode of h) or marginal (Lee and Nelder's).
     null
         The formula of a smaller model, to test against by likelihood ratio.
+    output
+        A new netCDF file for the fit, which marglik show and marglik predict read.
     as_json
         Print JSON, keyed as the Python result's attributes are named.
     """
     normal_quantile(extras.level)
+    require_new_output(output)
     table = file.read(data)
     choices: dict[str, Any] = {"overdispersion": overdispersion, "coef_from": coef_from}
     choices["integration"] = int(integration) if integration.isdecimal() else integration
     full = model.build(formula, table)
     result, comparison = fitting.fit(full, method, **choices), None
+    if output is not None:
+        save(result, output)
     if null is not None:
         smaller = model.build_null(null, table, full)
         comparison = anova(fitting.fit(smaller, method, **choices), result)
@@ -123,12 +132,12 @@ def fit(
     groups = result.random_sd if extras.effects else {}
     effects = {group: result.effect_intervals(group, extras.level) for group in groups}
     if as_json:
-        output = result.to_dict() | tables | {"warnings": [*result.warnings, *doubts]}
+        shown = result.to_dict() | tables | {"warnings": [*result.warnings, *doubts]}
         if comparison is not None:
-            output["anova"] = comparison.to_dict()
+            shown["anova"] = comparison.to_dict()
         if extras.effects:
-            output["effects"] = {g: t.reset_index().to_dict("records") for g, t in effects.items()}
-        return to_json(output)
+            shown["effects"] = {g: t.reset_index().to_dict("records") for g, t in effects.items()}
+        return to_json(shown)
     sections: list[Section] = result.sections()
     sections += [table.map(number).rename_axis(_TITLES[key]) for key, table in tables.items()]
     for group, listed in effects.items():

@@ -26,6 +26,7 @@ def number(value: float, digits: int = 5) -> str:
     """A number for a table; a blank where there is none."""
     if not math.isfinite(value):
         return "" if math.isnan(value) else f"{value:+}"
+    value = float(f"{value:.11g}")  # Or the last bit would decide which way a tie is rounded.
     return "0" if value == 0 else f"{value:#.{digits}g}".rstrip(".")
 
 
