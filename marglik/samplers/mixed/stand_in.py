@@ -10,6 +10,9 @@ from marglik.samplers.mixed.blocks import with_stand_in
 from marglik.samplers.mixed.kernel import Blocked
 from marglik.samplers.mixed.target import MixedTarget
 
+# Of Fisher's information.
+_LEAST_SHARE = 0.1
+
 
 def with_sites(kernel: Blocked, means: Floats, points: Floats) -> Blocked:
     """Refit the stand-in to rows' mean η, score and curvature, and β's prior to some points."""
@@ -18,12 +21,15 @@ def with_sites(kernel: Blocked, means: Floats, points: Floats) -> Blocked:
     if len(means):
         # A beta-binomial row can curve upwards, and a perfectly predicted one not at all.
         weights = np.maximum(means[2], 1e-9 * np.abs(means[2]).max())
+        if (family := target.model.family).has_many_modes or family.is_kinked:
+            # An outlier has no curvature either, but is near enough to a hill that has.
+            weights = np.maximum(
+                weights, _LEAST_SHARE * _unit_weights(target) / family.unit_variance
+            )
         sites = np.array([weights, means[1] + weights * means[0]])
     elif not sites.size:
-        y, _, weights = rows.terms.outcomes
-        if len(spread := rows.terms.spread):
-            weights = weights * np.exp(-2 * np.append(1.0, target.theta[target.slopes]) @ spread)
-        sites = np.array([weights, weights * (y - rows.offset)])
+        weights = _unit_weights(target)
+        sites = np.array([weights, weights * (rows.terms.outcomes[0] - rows.offset)])
     law = _coef_law(target, points)
     if sites is kernel.sites:
         blocks = [part.block._replace(coef_law=law) for part in kernel.parts]
@@ -31,6 +37,15 @@ def with_sites(kernel: Blocked, means: Floats, points: Floats) -> Blocked:
         blocks = [with_stand_in(target, part.block, sites[0], law) for part in kernel.parts]
     parts = (part._replace(block=b) for part, b in zip(kernel.parts, blocks, strict=True))
     return replace(kernel, parts=tuple(parts), sites=sites)
+
+
+def _unit_weights(target: MixedTarget) -> Floats:
+    """Each row's weight over its σ², where the typical σ is 1."""
+    terms = target.compiled.rows.terms
+    if not len(terms.spread):
+        return terms.outcomes[2]
+    logs = np.append(1.0, target.theta[target.slopes]) @ terms.spread
+    return terms.outcomes[2] * np.exp(-2 * logs)
 
 
 def _coef_law(target: MixedTarget, points: Floats) -> Floats:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from marglik.likelihood.higher.robust import RobustSurface
 from marglik.models.joint_prior import JointPrior
 from marglik.models.model import Model
 from marglik.models.parameters import Parameters
@@ -211,6 +212,12 @@ def _least_squares(model: Model, prior: JointPrior) -> Start:
     columns = design.mapped(basis)
     solution = columns @ (shares * wanted)
     sd = math.sqrt(family.unit_variance)
+    if family.has_many_modes and not design.aliased:  # One outlier can take least squares anywhere.
+        surface = RobustSurface(model)
+        with np.errstate(all="ignore"):
+            best = surface.maxima.thetas[:1]
+        typical = float(np.median(np.abs(response.y - surface.predictors(best).eta)))
+        return Start(surface.coefficients(best)[0], basis, typical or 1.0)
     if family.continuous:
         sd = math.sqrt(shares @ (wanted - solution @ columns) ** 2) or 1.0
     return Start(basis @ solution, basis, sd)
