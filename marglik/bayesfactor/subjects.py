@@ -9,6 +9,7 @@ from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.specified import Specified, require_same_data, require_same_improper_parts
 from marglik.errors import InputError
 from marglik.models.custom import CustomModel
+from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.samplers.custom import CustomTarget
 from marglik.samplers.runner import Runner
@@ -18,10 +19,21 @@ type AnyModel = Model | CustomModel
 
 def require_any_model(model: object) -> None:
     """Refuse what is not a model."""
-    if not isinstance(model, Model | CustomModel):
-        raise InputError(
-            f"model must be a marglik.Model or CustomModel, not {type(model).__name__}."
-        )
+    if not isinstance(model, Model | CustomModel | Latent):
+        kinds = "marglik.Model, CustomModel or LatentModel"
+        raise InputError(f"model must be a {kinds}, not {type(model).__name__}.")
+
+
+def latent_of(model: object) -> Latent | None:
+    """The model as the general engine has it; None if it runs on another."""
+    return model if isinstance(model, Latent) else getattr(model, "latent", None)
+
+
+def described(model: Model | CustomModel | Latent) -> tuple[str, str, tuple[str, ...]]:
+    """A model's formula, family and notes, as results record them."""
+    if isinstance(model, Model):
+        return model.formula, repr(model.family), tuple(model.notes)
+    return model.label, model.how_run if isinstance(model, CustomModel) else "joint density", ()
 
 
 def comparison_of(

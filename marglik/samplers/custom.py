@@ -1,16 +1,15 @@
 """The target of a model that the user wrote."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from marglik.errors import InputError
 from marglik.models.custom import CustomModel, Layout, bounded, unbounded
-from marglik.models.user_function import UserFunction
 from marglik.numerics.arrays import Flags, Floats, Integers
 from marglik.samplers.density import Density, Start, whole_space
 
@@ -18,6 +17,16 @@ _SIZES, _MAX_SWEEPS = 8.0 ** np.arange(-14, 15), 20
 _LOG_RANGE = 300.0
 # Nanoseconds, by counts, for one Newton step from each of the starts.
 _SEARCH_WORK = 1e7
+
+
+class Batched(Protocol):
+    """A log density at ``count`` points, whose parameters lie along the first axes."""
+
+    @property
+    def cost(self) -> float:
+        """Rough nanoseconds for one point."""
+
+    def __call__(self, values: Mapping[str, Floats], count: int) -> Floats: ...
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,8 +48,8 @@ class CustomTarget(Density):
     """
 
     layout: Layout
-    likelihood: UserFunction | None
-    prior: UserFunction | None
+    likelihood: Batched | None
+    prior: Batched | None
     kept: Integers
     tie: Floats
     held: Floats
@@ -55,9 +64,7 @@ class CustomTarget(Density):
     )
 
     @classmethod
-    def of(
-        cls, layout: Layout, likelihood: UserFunction | None, prior: UserFunction | None
-    ) -> Self:
+    def of(cls, layout: Layout, likelihood: Batched | None, prior: Batched | None) -> Self:
         """The product of the functions, over all entries."""
         size = len(layout.names)
         return cls(
@@ -114,7 +121,7 @@ class CustomTarget(Density):
     def scale_rows(self) -> Floats:
         return np.eye(len(self.kept))[np.isfinite(self._bounds).any(axis=0)]
 
-    def _call(self, function: UserFunction | None, values: Floats, valid: Flags) -> Floats:
+    def _call(self, function: Batched | None, values: Floats, valid: Flags) -> Floats:
         """Only within the bounds; a value that is held may lie on one."""
         out, layout = np.full(len(values), -math.inf), self.layout
         inside = np.where(

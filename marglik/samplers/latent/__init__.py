@@ -1,0 +1,1 @@
+"""Sampling and integrating the effects of any joint density."""
