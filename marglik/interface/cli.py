@@ -8,7 +8,13 @@ import warnings
 from cyclopts import App, CycloptsError
 
 from marglik.errors import EstimationError, InputError, ReliabilityWarning
-from marglik.interface import bayes_commands, fit_commands, predict_commands, sample_commands
+from marglik.interface import (
+    bayes_commands,
+    fit_commands,
+    predict_commands,
+    sample_commands,
+    saved_commands,
+)
 from marglik.interface.report import VERSION
 
 app = App(
@@ -21,6 +27,7 @@ app.command(bayes_commands.bf)
 app.command(sample_commands.sample)
 app.command(fit_commands.fit)
 app.command(predict_commands.predict)
+app.command(saved_commands.show)
 
 
 def main(arguments: list[str] | None = None) -> int:
