@@ -1,7 +1,7 @@
 """The result of ``fit`` on the general engine."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,11 +14,12 @@ from scipy import sparse
 
 from marglik.checks.laplace import joint_score_test
 from marglik.errors import InputError, unknown
-from marglik.interface.fit_profile import normal_quantile
+from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.fit_summary import number
 from marglik.interface.report import VERSION, Report, Section, jsonable
 from marglik.interface.simulated_tests import LaplaceCheck
 from marglik.likelihood.joint.estimate import JointEstimate, Known, calculating, estimate_joint
+from marglik.likelihood.joint.profile import JointPath
 from marglik.models.custom import bounded, entry_names
 from marglik.models.latent import Latent, Values
 from marglik.models.own_latent import LatentModel
@@ -112,10 +113,29 @@ class LatentFit(Report):
                 (latent.layout.lower[at], latent.layout.upper[at]),
             )
             ends = bounded(point + sides * se / np.exp(bounded(point, *limits)[1]), *limits)[0]
-            se = np.where(self.estimate.on_boundary[at], math.nan, se)
-            ends = np.where(np.isnan(se), math.nan, ends)
         columns = {"estimate": np.ravel(value), "se": se, "conditional_sd": within}
         return pd.DataFrame(columns | {"lower": ends[0], "upper": ends[1]}, self._index(name))
+
+    def profile(self, name: str) -> Profile:
+        """The profile likelihood of one of ``parameters``, of an effect such as ``u[3]``, or of a
+        reported function of the parameters."""
+        entries = self._entries
+        if name not in entries and (array := str(name).partition("[")[0]) in self.values:
+            names = entry_names(array, np.shape(self.values[array]))
+            entries = {entry: (array, j) for j, entry in enumerate(names)}
+        if name not in entries:
+            raise unknown("parameter", name, entries)
+        return Profile(JointPath(self.estimate, name, entries[name], self._range(name)))
+
+    def confint(
+        self, names: str | Iterable[str] | None = None, level: float = 0.95, pivot: str = "r"
+    ) -> pd.DataFrame:
+        """``lower`` and ``upper`` limits for these parameters, or for all; see ``Profile``."""
+        chosen = (
+            [names] if isinstance(names, str) else list(self._entries if names is None else names)
+        )
+        limits = [self.profile(name).interval(level, pivot) for name in chosen]
+        return pd.DataFrame(limits, pd.Index(chosen), ["lower", "upper"])
 
     @property
     def on_boundary(self) -> bool:
@@ -223,9 +243,17 @@ class LatentFit(Report):
                 found[entry] = self.estimate.nearest_bound(at)
         return found
 
+    def _range(self, entry: str) -> tuple[float, float] | None:
+        """The range of a quantity, where it is not simply that of one bounded parameter."""
+        return None
+
     def _errors(self, name: str, known: Known) -> Floats:
         with calculating(self._latent):
-            return np.sqrt(self.estimate.variances(self.estimate.quantities[name][1], known))
+            jacobian = self.estimate.quantities[name][1]
+            errors = np.sqrt(self.estimate.variances(jacobian, known))
+        # What moves with a parameter on its bound has no Wald error.
+        pulled = abs(jacobian) @ self.estimate.on_boundary.astype(float)
+        return np.where((pulled > 0.1 * errors) & (known == "nothing"), math.nan, errors)
 
     def _index(self, name: str) -> pd.Index:
         shape = np.shape(self.values[name])

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
@@ -16,7 +16,7 @@ from marglik.models.joint import Joint
 from marglik.models.traced_joint import TracedJoint
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.tracing import functions
-from marglik.numerics.tracing.arrays import traced
+from marglik.numerics.tracing.arrays import Traced, traced
 from marglik.numerics.tracing.programs import Program
 from marglik.numerics.tracing.terms import entries_of
 
@@ -109,7 +109,7 @@ class Latent(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy traces for itself: tapes hold addresses, which mean nothing in another process."""
-        return {key: value for key, value in vars(self).items() if key not in ("joint", "_shown")}
+        return {k: v for k, v in vars(self).items() if k not in ("joint", "_shown", "_programs")}
 
     def unpacked(self, point: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Each parameter's value at a point, and the log Jacobian of that."""
@@ -148,12 +148,27 @@ class Latent(ABC):
         return TracedJoint(sum((logs[name] for name in self.random), total), self.size)
 
     @cached_property
-    def _shown(self) -> dict[str, tuple[tuple[int, ...], Program]]:
+    def _shown(self) -> dict[str, Traced]:
         values = self.unpacked(functions.point(self.size))[0]
-        arrays = {name: traced(value) for name, value in {**values, **self.report(values)}.items()}
-        return {name: (array.shape, Program(entries_of(array))) for name, array in arrays.items()}
+        return {name: traced(value) for name, value in {**values, **self.report(values)}.items()}
+
+    @cached_property
+    def _programs(self) -> dict[str, Program]:
+        return {name: Program(entries_of(array)) for name, array in self._shown.items()}
 
     def linearised(self, point: Floats) -> dict[str, tuple[Floats, Any]]:
         """Each parameter and reported quantity, with the sparse Jacobian of its flat entries."""
-        found = {name: (s, *program.jacobian(point)) for name, (s, program) in self._shown.items()}
-        return {name: (flat.reshape(shape), slope) for name, (shape, flat, slope) in found.items()}
+        found = {name: program.jacobian(point) for name, program in self._programs.items()}
+        return {
+            n: (flat.reshape(self._shown[n].shape), slope) for n, (flat, slope) in found.items()
+        }
+
+    def scalar(self, name: str, j: int) -> Callable[[Floats], tuple[float, Floats]]:
+        """What gives the flat entry j of one of those, and its gradient, at any point."""
+        program = Program(entries_of(self._shown[name].taken(j)))
+
+        def at(point: Floats) -> tuple[float, Floats]:
+            value, rates = program.rows(point)
+            return float(value[0]), program.pulled_back(rates, np.ones(1), len(point))
+
+        return at

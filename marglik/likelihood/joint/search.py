@@ -69,13 +69,17 @@ class Search:
         return back @ (turned + turned.T) @ back.T / 2
 
     def climb(
-        self, state: State, information: Floats | None = None, tolerance: float = CONVERGED
+        self,
+        state: State,
+        information: Floats | None = None,
+        tolerance: float = CONVERGED,
+        most_steps: int = 500,
     ) -> Summit:
         """Climb until the gain that is promised is below ``tolerance``."""
         scales, radius, age = self.scales(state), 30.0, int(information is not None)
         information = self.information(state, scales) if information is None else information
         lifetime = 0 if self.criterion.block is None else max(6, len(self.free))
-        for _ in range(500):
+        for _ in range(most_steps):
             gradient = state.gradient[self.free]
             step = self._step(state, information, radius * scales)
             promise, rounding = float(gradient @ step), _rounding(state)
@@ -115,7 +119,9 @@ class Search:
     def settle(self, state: State) -> Summit:
         """Climb to a point that an accurate Hessian confirms to be no saddle and no plateau."""
         summit = self.climb(state)
-        for _ in range(10):
+        for attempt in range(10):
+            if attempt > 1 and not summit.converged:
+                break
             state, scales = summit.state, self.scales(summit.state)
             information = self.information(state, scales, summit.information)
             if higher := self._higher_nearby(state, information, scales):
