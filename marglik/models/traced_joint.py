@@ -77,7 +77,9 @@ class TracedBlock(Block):
         found = [second_derivatives(program.term, is_chosen) for program in joint.programs]
         products: list[Any] = [product for _, _, each in found for product in each]
         i, j = (np.concatenate([chosen[:0], *(p[side] for p in products)]) for side in (1, 2))
-        self.layout = Symmetric(len(chosen), rank[i], rank[j])
+        #: The row and column of each of the layout's slots.
+        self.links = rank[i], rank[j]
+        self.layout = Symmetric(len(chosen), *self.links)
         self.quadratic = all(quadratic for _, quadratic, _ in found)
         self.independent = bool((i == j).all())
         slots = np.split(self.layout.slots, np.cumsum([len(p[1]) for p in products]))
@@ -88,9 +90,14 @@ class TracedBlock(Block):
         ]
 
     def expand(self, point: Floats) -> Expansion:
+        value, gradient, matrix = self.entries(point)
+        return Expansion(value, gradient, partial(self._factor, matrix))
+
+    def entries(self, point: Floats) -> tuple[float, Floats, Floats]:
+        """h, its gradient, and D as the layout stores it."""
         count = self.layout.pattern.entries
         totals, slopes, matrix = self.joint.summed("expand", self.programs, point[None], count)
-        return Expansion(float(totals[0]), slopes[0], partial(self._factor, matrix[0]))
+        return float(totals[0]), slopes[0], matrix[0]
 
     def _factor(self, matrix: Floats, ridge: float) -> SymmetricFactor:
         values = matrix.copy()
@@ -100,8 +107,12 @@ class TracedBlock(Block):
         return SymmetricFactor(self.layout, values)
 
     def determinant_slope(self, point: Floats, factor: SymmetricFactor) -> Floats:
-        out, weights = np.zeros((1, len(point))), factor.determinant_slopes()[None]
+        return self.entry_slope(point, factor.determinant_slopes())
+
+    def entry_slope(self, point: Floats, weights: Floats) -> Floats:
+        """The gradient of a weighted sum of the stored entries of D."""
+        out = np.zeros((1, len(point)))
         for program in self.programs:
             if program.pairs:
-                program.add("determinant", point[None], slopes=out, given=weights)
+                program.add("determinant", point[None], slopes=out, given=weights[None])
         return out[0]
