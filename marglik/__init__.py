@@ -18,6 +18,7 @@ from marglik.interface.parameter_samples import Bootstrap, ParameterDraws, plot_
 from marglik.interface.report import VERSION as __version__
 from marglik.interface.sampled import Draws, prior_predictive
 from marglik.interface.sampling import sample
+from marglik.interface.saving.files import load, save
 from marglik.interface.sensitivity import Sensitivity, sensitivity
 from marglik.interface.simulated_tests import BootstrapTest, LaplaceCheck
 from marglik.interface.study import Study
@@ -99,10 +100,12 @@ __all__ = [
     "effect_intervals",
     "evidence",
     "fit",
+    "load",
     "logpdf",
     "plot_uncertainty",
     "prior_predictive",
     "read_table",
     "sample",
+    "save",
     "sensitivity",
 ]
