@@ -6,6 +6,7 @@ from marglik.interface.bayes_factors import bayes_factor, evidence
 from marglik.interface.bayes_results import BayesFactor, Evidence
 from marglik.interface.bootstrap_tests import bootstrap_lrt
 from marglik.interface.comparing import ModelComparison, compare
+from marglik.interface.conditional_draws import conditional_intervals
 from marglik.interface.deviance import dic
 from marglik.interface.effect_intervals import EffectIntervals, effect_intervals
 from marglik.interface.fit_comparison import Anova, anova
@@ -95,6 +96,7 @@ __all__ = [
     "bayes_factor",
     "bootstrap_lrt",
     "compare",
+    "conditional_intervals",
     "datasets",
     "dic",
     "effect_intervals",
