@@ -81,6 +81,12 @@ class Latent(ABC):
         """The log prior of the values that are not random, at ``count`` points along first axes."""
         raise InputError("This needs a prior: give LatentModel a function as log_prior=.")
 
+    @property
+    def prior_description(self) -> Mapping[str, str]:
+        """The prior as results print it."""
+        names = [name for name in self.spans if name not in self.random]
+        return {", ".join(names): "log_prior"} if names else {}
+
     def axes(self, name: str) -> Mapping[str, Sequence[Any]] | None:
         """The labels along each named axis of a parameter or reported quantity, if it has any."""
         return None
@@ -155,6 +161,13 @@ class Latent(ABC):
     @cached_property
     def _programs(self) -> dict[str, Program]:
         return {name: Program(entries_of(array)) for name, array in self._shown.items()}
+
+    def evaluated(self, name: str, points: Floats) -> Floats:
+        """A parameter or reported quantity at each row of ``points``."""
+        shape, program = self._shown[name]
+        table = np.empty((len(points), (1 + len(program.term.leaves)) * math.prod(shape)))
+        program.add("rows", np.ascontiguousarray(points), entries=table)
+        return table[:, : math.prod(shape)].reshape(-1, *shape)
 
     def linearised(self, point: Floats) -> dict[str, tuple[Floats, Any]]:
         """Each parameter and reported quantity, with the sparse Jacobian of its flat entries."""

@@ -144,13 +144,13 @@ def estimate_joint(
         if isinstance(criterion, SecondOrder) and start is None:
             start = estimate_joint(model).state.point
         search = Search(criterion, criterion.outer, warped(model))
-        summit = search.settle(_first_state(model, criterion, start))
+        summit = search.settle(first_state(model, criterion, start))
     if isinstance(criterion, SecondOrder) and not summit.converged:
         raise EstimationError("The second-order criterion diverges. Use integration='laplace'.")
     return JointEstimate(model, search, summit)
 
 
-def _first_state(model: Latent, criterion: Laplace, start: Floats | None) -> State:
+def first_state(model: Latent, criterion: Laplace, start: Floats | None) -> State:
     """At the start, or else at ever more scattered points."""
     middle = model.point_of(model.layout.start) if start is None else start
     rng, any_finite = np.random.default_rng(0), False
