@@ -164,7 +164,7 @@ class Latent(ABC):
 
     def evaluated(self, name: str, points: Floats) -> Floats:
         """A parameter or reported quantity at each row of ``points``."""
-        shape, program = self._shown[name]
+        shape, program = self._shown[name].shape, self._programs[name]
         table = np.empty((len(points), (1 + len(program.term.leaves)) * math.prod(shape)))
         program.add("rows", np.ascontiguousarray(points), entries=table)
         return table[:, : math.prod(shape)].reshape(-1, *shape)
