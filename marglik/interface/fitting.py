@@ -1,26 +1,44 @@
 """``fit``."""
 
 import warnings
-from typing import Any
+from typing import Any, overload
 
 from marglik.errors import InputError, ReliabilityWarning
 from marglik.interface.fit_results import Fit
+from marglik.interface.latent_fit import LatentFit
+from marglik.interface.structured_fit import StructuredFit
 from marglik.likelihood.estimation import Settings, default_method, estimate
+from marglik.likelihood.joint.estimate import estimate_joint
+from marglik.models.latent import Latent
 from marglik.models.model import Model
 
 
+@overload
+def fit(model: Latent, *, integration: str = ...) -> LatentFit: ...
+@overload
 def fit(
     model: Model,
+    method: str | None = ...,
+    *,
+    integration: str | int = ...,
+    overdispersion: str | None = ...,
+    coef_from: str = ...,
+) -> Any: ...
+def fit(
+    model: Model | Latent,
     method: str | None = None,
     *,
     integration: str | int = "auto",
     overdispersion: str | None = None,
     coef_from: str = "joint",
-) -> Fit:
+) -> Fit | LatentFit:
     """Fit a model by h-likelihood. Its priors play no part.
 
     Parameters
     ----------
+    model
+        A ``Model``, which gives a ``Fit``, or a ``StructuredFit`` if it has correlated effects,
+        Student-t effects or random variances; or a ``LatentModel``, which gives a ``LatentFit``.
     method
         ``"ml"`` maximises p_v(h) and ``"reml"`` p_{β,v}(h). The default is REML for the Gaussian
         family and ML for the others.
@@ -56,10 +74,21 @@ def fit(
     >>> round(fitted.loglik, 2), fitted.random_sd["subject"].round(2).to_dict()
     (-871.81, {'(Intercept)': 24.74, 'days': 5.92})
     """
-    if not isinstance(model, Model):
+    result: Fit | LatentFit
+    if isinstance(model, Latent):
+        if method is not None or overdispersion is not None or coef_from != "joint":
+            raise InputError(
+                "A LatentModel takes only integration=. For REML, declare the fixed effects random."
+            )
+        result = LatentFit(model, estimate_joint(model, str(integration).lower()))
+    elif not isinstance(model, Model):
         raise InputError("fit needs a Model, as in fit(Model('y ~ x + (1 | g)', data)).")
-    settings = settings_of(model, method, integration, overdispersion, coef_from)
-    result = Fit(model, estimate(model, settings))
+    else:
+        settings = settings_of(model, method, integration, overdispersion, coef_from)
+        if model.is_structured:
+            result = StructuredFit.of(model, settings)
+        else:
+            result = Fit(model, estimate(model, settings))
     for warning in result.warnings:
         warnings.warn(warning, ReliabilityWarning, stacklevel=2)
     return result

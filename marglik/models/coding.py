@@ -14,7 +14,7 @@ from marglik.errors import InputError, unknown
 from marglik.models.columns import Table, Values, as_factor, read_column
 from marglik.models.design import Design, is_factor
 from marglik.models.expressions import Expression, Functions
-from marglik.models.formula import Formula, Term
+from marglik.models.formula import Formula, Side
 from marglik.models.frame import Frame
 from marglik.numerics.arrays import Integers
 from marglik.numerics.tall import is_tall
@@ -26,8 +26,9 @@ class Coding:
 
     Attributes
     ----------
-    spread, spread_offsets
-        The dispersion formula.
+    sides
+        The other formulas, by their roles: the dispersion's, the residual's, and those of the
+        effects' variances.
     columns, index, rows
         The columns that the model reads, their row labels, and the positions of the rows used.
     extras
@@ -37,8 +38,7 @@ class Coding:
     """
 
     formula: Formula
-    spread: tuple[Term, ...]
-    spread_offsets: tuple[Expression, ...]
+    sides: Mapping[str, Side]
     columns: Mapping[str, pd.Series]
     index: pd.Index
     rows: Integers
@@ -52,7 +52,7 @@ class Coding:
         data: Any,
         table: Table,
         formula: Formula,
-        spread: tuple[tuple[Term, ...], tuple[Expression, ...]],
+        sides: Mapping[str, Side],
         frame: Frame,
         extras: Mapping[str, Any],
         functions: Functions,
@@ -64,7 +64,7 @@ class Coding:
         columns = {n: _own(n, table[n], design) for n in dict.fromkeys(names) if n in table.names}
         kept = {k: v if v is None or isinstance(v, str) else np.array(v) for k, v in extras.items()}
         index = row_labels(data, table)
-        return cls(formula, *spread, columns, index, frame.rows, kept, dict(functions))
+        return cls(formula, sides, columns, index, frame.rows, kept, dict(functions))
 
     def __getstate__(self) -> dict[str, Any]:
         """A lambda among the functions must not keep a model from reaching another process."""

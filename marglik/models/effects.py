@@ -6,12 +6,15 @@ variance is an ordinary point for every distribution.
 """
 
 import math
+import re
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from scipy import special
 
+from marglik.errors import InputError, unknown
 from marglik.models import conjugate
 from marglik.numerics.arrays import Floats
 from marglik.numerics.gamma import stirling_rest
@@ -55,7 +58,7 @@ def normal_density(u: Floats) -> Density:
 class Distribution:
     """The normal distribution, and the base of the conjugate ones."""
 
-    name: ClassVar[str] = "normal"
+    name: str = "normal"
     #: The link on whose scale the distribution is conjugate.
     link: ClassVar[str | None] = None
 
@@ -164,3 +167,39 @@ class BetaEffects(Conjugate):
 
 
 DISTRIBUTIONS = {law.name: law for law in (Distribution(), GammaEffects(), BetaEffects())}
+
+
+@dataclass(frozen=True)
+class OnGraph(Distribution):
+    """Normal effects that follow a map of neighbours, in the way that ``name`` says."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class StudentEffects(Distribution):
+    """v over its scale is Student's t, whose ``df`` are estimated if None."""
+
+    name: str
+    df: Any = None
+
+    def from_normal(self, score: Floats, scales: Floats) -> Floats:
+        return np.copysign(special.stdtrit(self.df, special.ndtr(-np.abs(score))), score) * scales
+
+
+def find_distribution(name: object) -> Distribution:
+    """The distribution that text such as ``gamma`` or ``student_t(4)`` names."""
+    text = "".join(name.lower().split()) if isinstance(name, str) else ""
+    if text in DISTRIBUTIONS:
+        return DISTRIBUTIONS[text]
+    if text in ("car", "leroux"):
+        return OnGraph(text)
+    if not text.startswith("student_t"):
+        raise unknown("random_distribution", name, [*DISTRIBUTIONS, "student_t", "car", "leroux"])
+    given = re.fullmatch(r"student_t(?:\((?:df=)?(\d{1,6}\.?\d*)\))?", text)
+    if given is None or float(given[1] or 1) < 1:
+        raise InputError(
+            f"Write 'student_t' to estimate the degrees of freedom, or give 1 or more of them, as "
+            f"in 'student_t(4)'; not {name!r}."
+        )
+    return StudentEffects(text, float(given[1]) if given[1] else None)

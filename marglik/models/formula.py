@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -30,11 +30,57 @@ type Term = tuple[Expression, ...]
 
 @dataclass(frozen=True)
 class Bar:
-    """``(terms | group)``, with one group: ``a/b`` has become two bars."""
+    """``(terms | group)``, with one group: ``a/b`` has become two bars.
+
+    Attributes
+    ----------
+    is_series
+        Whether it was ``ar1(time | g)``; the time is then the last variable of ``group``.
+    role
+        The predictor that it adds to, if not the mean's; or ``"residual"``.
+    """
 
     terms: tuple[Term, ...]
     group: Term
     correlated: bool
+    is_series: bool = False
+    role: str = ""
+
+    @property
+    def name(self) -> str:
+        """The name of its effects' levels."""
+        return self._named(len(self.group))
+
+    @property
+    def owner(self) -> str:
+        """The name of their variance: for a series, the group without its time."""
+        return self._named(max(len(self.group) - self.is_series, 1))
+
+    def _named(self, count: int) -> str:
+        labels = [variable.label for variable in self.group]
+        if self.is_series:
+            labels[-1] = self.group[-1].plain_column or labels[-1]
+        return f"{self.role} {':'.join(labels[:count])}" if self.role else ":".join(labels[:count])
+
+
+@dataclass(frozen=True)
+class Side:
+    """A formula without a response, such as the dispersion's."""
+
+    terms: tuple[Term, ...] = ()
+    offsets: tuple[Expression, ...] = ()
+    bars: tuple[Bar, ...] = ()
+
+    @property
+    def variables(self) -> list[Expression]:
+        """Every distinct variable but the grouping factors."""
+        terms = [*self.terms, *(term for bar in self.bars for term in bar.terms)]
+        return list(dict.fromkeys([*(v for term in terms for v in term), *self.offsets]))
+
+    @property
+    def groups(self) -> list[Expression]:
+        """The variables that the random effects are grouped by."""
+        return list(dict.fromkeys(variable for bar in self.bars for variable in bar.group))
 
 
 @dataclass(frozen=True)
@@ -49,14 +95,16 @@ class Formula:
     @property
     def variables(self) -> list[Expression]:
         """Every distinct variable but the grouping factors, the response first."""
-        terms = [*self.terms, *(term for bar in self.bars for term in bar.terms)]
-        in_terms = (variable for term in terms for variable in term)
-        return list(dict.fromkeys([self.response, *in_terms, *self.offsets]))
+        return list(dict.fromkeys([self.response, *self.right.variables]))
 
     @property
     def groups(self) -> list[Expression]:
         """The variables that the random effects are grouped by."""
-        return list(dict.fromkeys(variable for bar in self.bars for variable in bar.group))
+        return self.right.groups
+
+    @property
+    def right(self) -> Side:
+        return Side(self.terms, self.offsets, self.bars)
 
 
 def term_label(term: Term) -> str:
@@ -70,14 +118,15 @@ def parse_formula(text: str, columns: list[str]) -> Formula:
         return _parse(text, columns)
 
 
-def parse_one_sided(text: str) -> tuple[tuple[Term, ...], tuple[Expression, ...]]:
-    """The terms and offsets of ``~ terms``."""
+def parse_one_sided(text: str, role: str) -> Side:
+    """Parse ``~ terms``, the formula of this part of a model."""
     with _reading(text):
         left, _, right = text.rpartition("~")
         tokens = list(tokenize(right))
-        if left.strip() or not tokens or any(map(_is_bar, tokens)):
-            raise InputError(f"The formula {text!r} must be '~ terms', with no random effects.")
-        return _expand(tokens, [])
+        if left.strip() or not tokens:
+            raise InputError(f"The formula {text!r} must be '~ terms', with no response.")
+        fixed, bars = _lift_bars(tokens)
+        return Side(*_expand(fixed, []), tuple(replace(bar, role=role) for bar in bars))
 
 
 @contextmanager
@@ -124,18 +173,20 @@ def _lift_bars(tokens: list[Token]) -> tuple[list[Token], tuple[Bar, ...]]:
     opened: list[int] = []
     for index, token in enumerate(tokens):
         fixed.append(token)
-        if token.kind is not Token.Kind.CONTEXT:
-            continue
-        if token.token == "(":
-            opened.append(len(fixed) - 1)
-        elif opened and any(map(_is_bar, inside := fixed[(start := opened.pop()) + 1 : -1])):
+        found, start = _series(token), len(fixed) - 1
+        if token.kind is Token.Kind.CONTEXT and token.token == "(":
+            opened.append(start)
+        elif token.kind is Token.Kind.CONTEXT and opened:
+            inside = fixed[(start := opened.pop()) + 1 : -1]
+            found = _bars(inside) if any(map(_is_bar, inside)) else None
+        if found is not None:
             before = next((t.token for t in reversed(fixed[:start]) if t.token != "("), "+")
             after = next((t.token for t in tokens[index + 1 :] if t.token != ")"), "+")
             if before != "+" or after[0] not in "+-":
                 raise InputError("Add a random effect with +, as in y ~ x + (1 | g).")
-            for bar in _bars(inside):
+            for bar in found:
                 terms = tuple(_identity(term) for term in bar.terms)
-                bars.setdefault((terms, _identity(bar.group), bar.correlated), bar)
+                bars.setdefault((terms, _identity(bar.group), bar.correlated, bar.is_series), bar)
             # With nothing before it, the bar stands for the intercept that is implied anyway.
             fixed[start:] = [] if start else [Token("1", kind="value")]
             if start and fixed[-1].token == "+":
@@ -147,6 +198,19 @@ def _lift_bars(tokens: list[Token]) -> tuple[list[Token], tuple[Bar, ...]]:
 
 def _identity(term: Term) -> frozenset[object]:
     return frozenset(variable.identity for variable in term)
+
+
+def _series(token: Token) -> list[Bar] | None:
+    """The bars of ``ar1(time | groups)`` or ``ar1(time)``, if the token is that."""
+    if token.kind is not Token.Kind.PYTHON or not token.token.startswith("ar1("):
+        return None
+    inside = list(tokenize(token.token[4:-1]))
+    has_group = any(map(_is_bar, inside))
+    bars = _bars(inside) if has_group else [Bar(_expand(inside, [])[0] if inside else (), (), True)]
+    times = [variable for term in bars[0].terms for variable in term] if bars else []
+    if len(times) != 1 or not bars[0].correlated:
+        raise InputError("Write a series as ar1(time | group), with one variable for the time.")
+    return [Bar(((),), (*bar.group, *times), True, True) for bar in bars]
 
 
 def _bars(tokens: list[Token]) -> list[Bar]:

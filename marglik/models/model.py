@@ -1,27 +1,41 @@
 """The model: data, likelihood and priors."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from marglik.errors import InputError
+from marglik.errors import InputError, unknown
 from marglik.models.coding import Coding, match
 from marglik.models.columns import Table
 from marglik.models.design import Design, aliased_note, code_terms
 from marglik.models.expressions import Expression, Functions
 from marglik.models.families import Response, find_family
-from marglik.models.formula import Term, parse_formula, parse_one_sided
+from marglik.models.formula import Side, Term, parse_formula
 from marglik.models.frame import Frame, build_frame
 from marglik.models.prior_assignment import assign_effect_priors, assign_priors
 from marglik.models.priors import Priors
-from marglik.models.random_terms import Grouping, RandomTerm, build_random_terms, intercept_design
+from marglik.models.random_terms import (
+    Grouping,
+    RandomTerm,
+    build_random_terms,
+    intercept_design,
+    require_apart_from_residual,
+    spread_role,
+)
+from marglik.models.structured.sides import build_sides, parse_sides, with_fields
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.native import single_threaded_blas
+
+if TYPE_CHECKING:
+    from marglik.models.structured.fields import Field
+    from marglik.models.structured.formula_latent import FormulaLatent
+    from marglik.models.structured.outcome import Outcome
 
 
 class Model:
@@ -31,7 +45,8 @@ class Model:
     ----------
     formula
         Such as ``"y ~ a * b + log(x) + offset(log(t))"``. Random effects are written as in lme4:
-        ``(1 | g)``, ``(x | g)``, ``(x || g)``, ``(1 | a/b)``, ``(1 | a:b)``.
+        ``(1 | g)``, ``(x | g)``, ``(x || g)``, ``(1 | a/b)``, ``(1 | a:b)``. ``ar1(time | g)`` is a
+        latent AR(1) series in each group.
     data
         A pandas or polars frame, or a dict of columns. Rows with a missing value are dropped.
     family
@@ -51,9 +66,19 @@ class Model:
     dispersion
         A formula such as ``"~ sex"`` for the log of the residual standard deviation (or, in the
         families that have one, of the shape). A number holds that scale or shape at a known value.
+        The formula may have random effects of its own.
     random_distribution
-        ``"normal"``, ``"gamma"`` (for the log link) or ``"beta"`` (for the logit link); or a dict
-        of these by grouping factor.
+        ``"normal"``, ``"gamma"`` (for the log link), ``"beta"`` (for the logit link),
+        ``"student_t"`` or ``"student_t(4)"``; ``"car"`` or ``"leroux"``, with ``neighbours``; or a
+        dict of these by grouping factor.
+    random_dispersion
+        A formula for the log of the effects' standard deviations, in columns that are constant
+        within a level; or a dict of formulas by grouping factor.
+    residual_correlation
+        ``"ar1(time | g)"``, for normal errors that follow an AR(1) series in each group.
+    neighbours, covariance, precision
+        What ties the effects of ``(1 | g)`` across its levels: a square table labelled by them, a
+        table of pairs with their values, or ``(matrix, levels)``; or a dict by grouping factor.
     functions
         Further functions that the formula may call, by name.
 
@@ -76,6 +101,11 @@ class Model:
         offset: str | ArrayLike | None = None,
         dispersion: str | float | None = None,
         random_distribution: str | Mapping[str, str] = "normal",
+        random_dispersion: str | Mapping[str, str] | None = None,
+        residual_correlation: str | None = None,
+        neighbours: Any = None,
+        covariance: Any = None,
+        precision: Any = None,
         functions: Functions | None = None,
     ) -> None:
         #: The arguments but for the data and functions; a saved file makes the model from them.
@@ -94,13 +124,12 @@ class Model:
         is_held = dispersion is not None and not isinstance(dispersion, str)
         #: The log of a held dispersion, which is the offset of a design with no columns; else 0.
         self.log_held = self.family.log_held(dispersion) if is_held else 0.0
-        spread, spread_offsets = (
-            parse_one_sided(dispersion) if isinstance(dispersion, str) else ((), ())
+        sides = parse_sides(
+            parsed, self.family, dispersion, random_dispersion, residual_correlation
         )
-        variables = [*parsed.variables, *(v for term in spread for v in term), *spread_offsets]
-        if any(v.identity == parsed.response.identity for term in spread for v in term):
-            raise InputError(f"{parsed.response.label} is on both sides of the model; remove one.")
-        frame = build_frame(table, variables, extras, functions or {}, parsed.groups)
+        variables = [*parsed.variables, *(v for side in sides.values() for v in side.variables)]
+        groups = [*parsed.groups, *(v for side in sides.values() for v in side.groups)]
+        frame = build_frame(table, variables, extras, functions or {}, groups)
         #: The positions, in the table, of the rows that are used.
         self.rows = frame.rows
         self.table_rows = len(table)
@@ -125,7 +154,7 @@ class Model:
                 data,
                 table,
                 parsed,
-                (spread, spread_offsets),
+                sides,
                 frame,
                 extras,
                 functions or {},
@@ -135,13 +164,100 @@ class Model:
             random, noted = build_random_terms(
                 parsed.bars, frame, sizes, self.family, random_distribution
             )
+            matrices = {"neighbours": neighbours, "covariance": covariance, "precision": precision}
+            notes = list(noted)
             #: The random terms, those with most levels first.
-            self.random, notes = random, list(noted)
+            self.random = with_fields(random, self.coding, matrices, notes)
+            require_apart_from_residual(self.random, self.family)
+            #: The terms of the other formulas; and by role, the designs of the effects' scales.
+            self.side_terms, self.effect_spreads = build_sides(
+                self.random, self.coding, frame, sizes, notes
+            )
             if dispersion is not None:
-                design = _design(spread, spread_offsets, self.log_held, frame, sizes)
+                spread = sides.get("dispersion", Side())
+                design = _design(spread.terms, spread.offsets, self.log_held, frame, sizes)
                 self.dispersion = design.without_aliased(" from the dispersion", notes)
         self.notes += tuple(notes)
-        self.effect_priors = assign_effect_priors(self.priors, random, self.family, self.dispersion)
+        self.effect_priors = assign_effect_priors(
+            self.priors, self.terms, self.family, self.dispersion
+        )
+
+    #: The response's part on the general engine, unless rows are independent draws of the family.
+    outcome: "Outcome | None" = None
+    #: Parameters of the general engine that are held at values.
+    held: Mapping[str, float] = {}
+
+    @property
+    def terms(self) -> tuple[RandomTerm, ...]:
+        """The random terms of all its formulas."""
+        return (*self.random, *self.side_terms)
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether it needs the general engine."""
+        has_more = self.outcome or self.side_terms or self.effect_spreads
+        return bool(has_more) or any(term.is_structured for term in self.random)
+
+    @cached_property
+    def latent(self) -> "FormulaLatent | None":
+        """The model as the general engine sees it; None if the row-by-row engine serves."""
+        return self.as_latent() if self.is_structured else None
+
+    def as_latent(self) -> "FormulaLatent":
+        """The same for any model."""
+        from marglik.models.structured.formula_latent import FormulaLatent
+
+        return FormulaLatent(self) if self.outcome is None else self.outcome.latent(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is made to be changed, so it builds its own ``latent``."""
+        return {key: value for key, value in vars(self).items() if key != "latent"}
+
+    def require_plain(self) -> None:
+        """Refuse, on behalf of the row-by-row engine, a structure that it would ignore."""
+        if self.is_structured:
+            raise InputError(
+                "This call, or this method of it, needs independent rows and independent normal, "
+                f"gamma or beta effects, which {self.formula!r} with its options does not have. "
+                "Use fit, sample or bayes_factor with their default methods."
+            )
+
+    @property
+    def residual_series(self) -> "tuple[RandomTerm, Field]":
+        """The cells of ``residual_correlation``, and their field."""
+        return next((t, t.field) for t in self.side_terms if t.role == "residual" and t.field)
+
+    def holding(self, name: str, value: float) -> Self:
+        """The smaller model in which a parameter such as ``"ar1_rho g"`` has this value."""
+        fields = {
+            f"{t.field.parameter} {t.role if t.role == 'residual' else t.group}": t.field
+            for t in self.terms
+            if t.field is not None and t.field.parameter
+        }
+        if name not in fields:
+            raise unknown("correlation parameter", name, fields)
+        own, inner = fields[name].declaration, fields[name].unshown(value)
+        if not (inner == 0 or np.less(own.lower or 0, inner) & np.less(inner, own.upper or 0)):
+            ends = (fields[name].shown(end) for end in (own.lower, own.upper))
+            raise InputError("{} must lie between {:.6g} and {:.6g}.".format(name, *ends))
+        smaller = copy.copy(self)
+        smaller.held = {**self.held, name: inner}
+        return smaller
+
+    def without_effects(self, effects: Collection[tuple[str, str]]) -> Self:
+        """The smaller model without these pairs (group, column), as ``find_effects`` gives them."""
+
+        def kept(terms: Sequence[RandomTerm]) -> tuple[RandomTerm, ...]:
+            own = [[j for j, n in enumerate(t.names) if (t.group, n) not in effects] for t in terms]
+            pairs = zip(terms, own, strict=True)
+            return tuple(replace(t, design=t.design.select(at)) for t, at in pairs if at)
+
+        smaller = copy.copy(self)
+        smaller.random = kept(self.random)
+        roles = {"dispersion", "residual", *(spread_role(term.group) for term in smaller.random)}
+        smaller.side_terms = kept([term for term in self.side_terms if term.role in roles])
+        smaller.effect_spreads = {r: own for r, own in self.effect_spreads.items() if r in roles}
+        return smaller
 
     @property
     def coef_names(self) -> tuple[str, ...]:
@@ -163,9 +279,7 @@ class Model:
         other = copy.copy(self)
         other.priors, other.assignments = priors, assign_priors(priors, self.design, self.family)
         other._drop_aliased()
-        other.effect_priors = assign_effect_priors(
-            priors, self.random, self.family, self.dispersion
-        )
+        other.effect_priors = assign_effect_priors(priors, self.terms, self.family, self.dispersion)
         return other
 
     def with_observation_effect(self) -> Self:
@@ -225,16 +339,18 @@ class Model:
         def part(design: Design) -> Design:
             return replace(design, matrix=design.matrix[at], offset=design.offset[at])
 
+        def term(own: RandomTerm) -> RandomTerm:
+            grouping = replace(own.grouping, codes=own.grouping.codes[at])
+            return replace(own, grouping=grouping, design=part(own.design))
+
         other, (y, trials, weights, note) = copy.copy(self), self.response
         other.rows, other.design = self.rows[at], part(self.design)
         other.response = Response(y[at], trials[at], weights[at], note)
         other.dispersion = self.dispersion and part(self.dispersion)
-        other.random = tuple(
-            replace(
-                t, grouping=replace(t.grouping, codes=t.grouping.codes[at]), design=part(t.design)
-            )
-            for t in self.random
+        other.random, other.side_terms = (
+            tuple(map(term, terms)) for terms in (self.random, self.side_terms)
         )
+        other.effect_spreads = {role: part(own) for role, own in self.effect_spreads.items()}
         return other
 
     def _keep(self, columns: list[int]) -> None:

@@ -14,10 +14,12 @@ from marglik.models.columns import Levels, Table, Values, lookalikes, read_level
 from marglik.models.design import Design, code_terms
 from marglik.models.expressions import Expression
 from marglik.models.families import Response
-from marglik.models.formula import Term, term_label
+from marglik.models.formula import INTERCEPT, Bar, Side, Term
 from marglik.models.model import Model
 from marglik.models.random_terms import Grouping, RandomTerm, intercept_design
 from marglik.numerics.arrays import Flags, Floats, Integers
+
+_OF_NOISE = ("dispersion", "residual")
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,17 @@ class Coder:
         self.index, self.notes = row_labels(data, self.table), list[str]()
         terms = [*formula.terms, formula.offsets * needs.offsets]
         terms += [term for bar in formula.bars for term in bar.terms] * needs.slopes
-        terms += [*coding.spread, coding.spread_offsets] * needs.noise
+        #: The formulas that the job reads: those of the noise, and those of the effects' scales.
+        self.sides = {
+            role: side
+            for role, side in coding.sides.items()
+            if (needs.noise if role in _OF_NOISE else needs.slopes)
+        }
+        terms += [tuple(side.variables) for side in self.sides.values()]
         variables = list(dict.fromkeys(variable for term in terms for variable in term))
-        groups = formula.groups * needs.groups
+        groups = [
+            v for side in [formula.right, *self.sides.values()] for v in side.groups
+        ] * needs.groups
         raw = {name: self._column(name) for name in coding.needs([*variables, *groups])}
         self.numbers = self._extras(given)
         usable = np.ones(len(self.table), bool)
@@ -114,9 +124,11 @@ class Coder:
         other.design = self._design(coding.formula.terms, model.design, *self.fixed())
         other.dispersion = None
         if model.dispersion is not None and self.needs.noise:
-            matrix, names = self._code(coding.spread)
-            offset = self._offset(coding.spread_offsets) + model.log_held
-            other.dispersion = self._design(coding.spread, model.dispersion, matrix, names, offset)
+            other.dispersion = self._side("dispersion", model.dispersion, model.log_held)
+        spreads = model.effect_spreads.items()
+        other.effect_spreads = {r: self._side(r, own) for r, own in spreads if r in self.sides}
+        sides = (term for term in model.side_terms if term.role in self.sides)
+        other.side_terms = tuple(self._term(term, new_groups) for term in sides)
         other.random = tuple(self._term(term, new_groups) for term in model.random)
         trials, weights = (
             self.numbers[role][self.rows] if role in self.numbers else np.ones(count)
@@ -282,26 +294,43 @@ class Coder:
             matrix = matrix[:, [names.index(name) for name in trained.names]]
         return replace(trained, matrix=matrix, offset=offset)
 
+    def _side(self, role: str, trained: Design, shift: float = 0.0) -> Design:
+        side = self.sides.get(role, Side())
+        (matrix, names), offset = self._code(side.terms), self._offset(side.offsets) + shift
+        if role == "dispersion":
+            return self._design(side.terms, trained, matrix, names, offset)
+        cause = "a combination of values that the data cannot estimate"
+        self._drop(~self.estimable(side.terms, [INTERCEPT, *trained.names], matrix), cause)
+        kept = [names.index(name) for name in trained.names]
+        return replace(trained, matrix=matrix[:, kept], offset=offset)
+
     def _term(self, term: RandomTerm, new_groups: bool) -> RandomTerm:
         grouping, count = term.grouping, len(self.rows)
         codes, design = len(grouping) + np.arange(count), intercept_design(count)
-        if term.bar is not None and self.needs.slopes:
+        unseen: tuple[np.ndarray, ...] = ()
+        if term.bar is not None and term.bar.is_series:
+            design = intercept_design(count, *term.names)
+        elif term.bar is not None and (self.needs.slopes or term.role):
             matrix, names = self._code(term.bar.terms)
-            kept = [n for t in self.model.random if t.bar is term.bar for n in t.names]
+            kept = [n for t in self.model.terms if t.bar is term.bar for n in t.names]
             self._drop(~self.estimable(term.bar.terms, kept, matrix), "an aliased random slope")
             matrix = matrix[:, [names.index(name) for name in term.names]]
             design = replace(term.design, matrix=matrix, offset=design.offset)
         if term.bar is not None and self.needs.groups:
-            codes = self._levels(grouping, new_groups)
+            codes, unseen = self._levels(term, term.bar, new_groups)
         elif term.bar is None and self.is_own:  # The effect of each observation.
             places = match(self.rows + 1, grouping.keys[0])
             codes = np.where(places < 0, codes, places)
-        return replace(term, grouping=replace(grouping, codes=codes), design=design)
+        return replace(term, grouping=replace(grouping, codes=codes, unseen=unseen), design=design)
 
-    def _levels(self, grouping: Grouping, new_groups: bool) -> Integers:
-        variables = next(
-            b.group for b in self.coding.formula.bars if term_label(b.group) == grouping.name
-        )
+    def _levels(
+        self, term: RandomTerm, bar: Bar, new_groups: bool
+    ) -> tuple[Integers, tuple[np.ndarray, ...]]:
+        """Each row's code, and the keys of the levels that are new."""
+        grouping, variables = term.grouping, bar.group
+        if not bar.is_series:  # Bars for a:b and b:a share the levels of the first.
+            bars = self.sides[bar.role].bars if bar.role else self.coding.formula.bars
+            variables = next(b.group for b in bars if b.name == grouping.name and not b.is_series)
         new = Grouping.crossing(grouping.name, [self._group(variable) for variable in variables])
         known, wanted = [], []
         for trained, given in zip(grouping.keys, new.keys, strict=True):
@@ -310,7 +339,20 @@ class Coder:
             known.append(codes)
             wanted.append(match(names, distinct)[labels])
         places = pd.MultiIndex.from_arrays(known).get_indexer(pd.MultiIndex.from_arrays(wanted))
-        unseen = places < 0
+        unseen = is_new = places < 0
+        if bar.is_series:  # A new time is no new group.
+            unseen = np.zeros(len(new), bool)
+            if len(known) > 1:
+                series = pd.MultiIndex.from_arrays(known[:-1])
+                unseen = ~pd.MultiIndex.from_arrays(wanted[:-1]).isin(series)
+        elif term.field is not None:
+            if unseen.any() and not self.is_own:
+                raise InputError(
+                    f"The new data have {grouping.name} {new.labels[int(unseen.argmax())]}, which "
+                    "is not in the model's neighbours or matrix. Add it there, and fit again."
+                )
+            self._drop(unseen[new.codes], f"a level of {grouping.name} that no row used has")
+            return places.clip(0)[new.codes], ()
         if unseen.any() and not new_groups:
             if not self.is_own:
                 first = new.labels[int(unseen.argmax())]
@@ -326,7 +368,8 @@ class Coder:
                 f"Took {unseen.sum():,} level(s) of {grouping.name} as new, starting with "
                 f"{shown[0]!r}. {lookalikes(grouping.name, shown)}".strip()
             )
-        return np.where(unseen, len(grouping) + unseen.cumsum() - 1, places)[new.codes]
+        codes = np.where(is_new, len(grouping) + is_new.cumsum() - 1, places)[new.codes]
+        return codes, tuple(key[is_new] for key in new.keys) if is_new.any() else ()
 
     def _group(self, variable: Expression) -> Levels:
         if (name := variable.plain_column) is not None:

@@ -96,7 +96,10 @@ def assign_effect_priors(
     """Share out the random effects among the priors. The most specific key wins."""
     if priors.dispersion is not None and dispersion is None:
         raise InputError("The model has no dispersion formula; remove that prior.")
-    effects = [(term.grouping.name, name) for term in terms for name in term.names]
+    groups = dict.fromkeys(t.group if t.role != "residual" else t.role for t in terms)
+    terms = [term for term in terms if term.role != "residual"]
+    # One prior for all is in the response's units, so it leaves out effects on a variance.
+    effects = [(term.group, name) for term in terms for name in term.names if not term.role]
     claims: dict[tuple[str, str], list[tuple[int, str, ScalePrior]]] = {}
     for kind in ("sd", "variance"):
         for key, prior in _by_key(getattr(priors, kind)):
@@ -111,7 +114,6 @@ def assign_effect_priors(
         if others and others[0][0] == best[0]:
             raise InputError(f"'{name} | {group}' is given two priors; keep one.")
         scales[group, name] = best[1:]
-    groups = dict.fromkeys(group for group, _ in effects)
     correlations: dict[str, LKJ] = {}
     for key, prior in _by_key(priors.corr):
         if key is not None and key not in groups:
@@ -135,10 +137,10 @@ def find_effects(key: str, terms: Sequence[RandomTerm]) -> tuple[int, list[tuple
     def matching(group: str | None, column: str | None) -> list[tuple[str, str]]:
         column = INTERCEPT if column in ("1", "Intercept") else column
         return [
-            (term.grouping.name, name)
+            (term.group, name)
             for term in terms
             for name, owner in zip(term.names, term.design.terms, strict=True)
-            if (group is None or plain(group) == plain(term.grouping.name))
+            if (group is None or plain(group) == plain(term.group))
             and (column is None or plain(column) in (plain(name), plain(owner)))
         ]
 
@@ -147,6 +149,6 @@ def find_effects(key: str, terms: Sequence[RandomTerm]) -> tuple[int, list[tuple
     for rank, parts in ((3, (group, column)), (2, (key, None)), (1, (None, key))):
         if found := matching(*parts):
             return rank, found
-    known = [term.grouping.name for term in terms]
-    known += [f"{name} | {term.grouping.name}" for term in terms for name in term.names]
+    known = [term.group for term in terms]
+    known += [f"{name} | {term.group}" for term in terms for name in term.names]
     raise unknown("random effect", key, dict.fromkeys(known))

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,14 @@ import pandas as pd
 from marglik.errors import InputError, unknown
 from marglik.models.columns import Levels
 from marglik.models.design import Design, code_terms, count_columns
-from marglik.models.effects import DISTRIBUTIONS, Distribution
+from marglik.models.effects import DISTRIBUTIONS, Distribution, StudentEffects, find_distribution
 from marglik.models.families import Family, Gaussian
-from marglik.models.formula import INTERCEPT, Bar, term_label
+from marglik.models.formula import INTERCEPT, Bar
 from marglik.models.frame import Frame
 from marglik.numerics.arrays import Floats, Integers
+
+if TYPE_CHECKING:
+    from marglik.models.structured.fields import Field
 
 MAX_EFFECTS_A_ROW = 40
 
@@ -30,11 +34,14 @@ class Grouping:
         The level of each row.
     keys
         For each column, its value at each level.
+    unseen
+        In new rows, the same for the levels that are new.
     """
 
     name: str
     codes: Integers
     keys: tuple[np.ndarray, ...]
+    unseen: tuple[np.ndarray, ...] = ()
 
     @classmethod
     def crossing(cls, name: str, columns: Sequence[Levels]) -> "Grouping":
@@ -76,6 +83,28 @@ class RandomTerm:
     distribution: Distribution = DISTRIBUTIONS["normal"]
     #: Where the formula has it; None for the effect of each observation that a fit can add.
     bar: Bar | None = None
+    #: How the levels' effects are correlated, if they are.
+    field: "Field | None" = None
+
+    @property
+    def group(self) -> str:
+        """The name that its variance goes by."""
+        return self.bar.owner if self.bar and self.bar.is_series else self.grouping.name
+
+    @property
+    def role(self) -> str:
+        """The predictor that it adds to, if not the mean's; or ``"residual"``."""
+        return self.bar.role if self.bar else ""
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether only the general engine can fit it."""
+        return self.field is not None or self.distribution.name not in DISTRIBUTIONS
+
+    def plain(self) -> "RandomTerm":
+        """With independent normal effects in place of such a structure."""
+        normal = DISTRIBUTIONS["normal"]
+        return replace(self, field=None, distribution=normal) if self.is_structured else self
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -83,9 +112,14 @@ class RandomTerm:
         return self.design.names
 
 
-def intercept_design(rows: int) -> Design:
+def spread_role(group: str) -> str:
+    """The role of the predictor of the log of a group's standard deviations."""
+    return f"log_sd({group})"
+
+
+def intercept_design(rows: int, name: str = INTERCEPT) -> Design:
     """The design of ``~ 1``."""
-    names = (INTERCEPT,)
+    names = (name,)
     ones, zeros = np.broadcast_to(1.0, (rows, 1)), np.broadcast_to(0.0, rows)
     return Design(ones, zeros, names, names, np.ones(1), np.zeros((1, 1)))
 
@@ -94,19 +128,25 @@ def build_random_terms(
     bars: Sequence[Bar],
     frame: Frame,
     sizes: Floats,
-    family: Family,
+    family: Family | None,
     distributions: str | Mapping[str, str],
 ) -> tuple[tuple[RandomTerm, ...], tuple[str, ...]]:
-    """The terms of a formula's bars, those with most levels first, and notes for the user."""
-    groupings: dict[frozenset[object], Grouping] = {}
+    """The terms of a formula's bars, those with most levels first, and notes for the user.
+
+    ``family`` is None unless they are the mean's.
+    """
+    groupings: dict[object, Grouping] = {}
     terms: list[RandomTerm] = []
     notes: list[str] = []
     for bar in bars:
-        key = frozenset(variable.identity for variable in bar.group)
+        key = bar.name if bar.is_series else frozenset(variable.identity for variable in bar.group)
         if key not in groupings:
             columns = [frame.groups[variable] for variable in bar.group]
-            groupings[key] = Grouping.crossing(term_label(bar.group), columns)
+            groupings[key] = Grouping.crossing(bar.name, columns)
         grouping = groupings[key]
+        if bar.is_series:
+            terms.append(RandomTerm(grouping, intercept_design(len(sizes), "ar1"), bar=bar))
+            continue
         if bar.terms == ((),):
             design = intercept_design(len(sizes))
         else:
@@ -119,26 +159,29 @@ def build_random_terms(
         count = len(design.names)
         parts = [design] if bar.correlated else [design.select([j]) for j in range(count)]
         law = _distribution(distributions, grouping, design, family)
+        if isinstance(law, StudentEffects) and len(parts) < count:
+            raise InputError(
+                f"Student-t effects must be uncorrelated: write (... || {grouping.name})."
+            )
         terms += [RandomTerm(grouping, part, law, bar) for part in parts]
     names = [grouping.name for grouping in groupings.values()]
+    free = list(dict.fromkeys(t.grouping.name for t in terms if t.bar and not t.bar.is_series))
     for name in distributions if isinstance(distributions, Mapping) else ():
-        if name not in names:
-            raise unknown("grouping factor", name, names)
-    if not terms and distributions not in ("normal", {}):
+        if name not in free:
+            raise unknown("grouping factor", name, free)
+    if not free and distributions not in ("normal", {}):
         raise InputError("random_distribution needs a random effect, such as (1 | g).")
-    _check(terms, family)
+    _check(terms)
     terms.sort(key=lambda term: (-len(term.grouping), names.index(term.grouping.name)))
     return tuple(terms), tuple(notes)
 
 
 def _distribution(
-    chosen: str | Mapping[str, str], grouping: Grouping, design: Design, family: Family
+    chosen: str | Mapping[str, str], grouping: Grouping, design: Design, family: Family | None
 ) -> Distribution:
     name = chosen.get(grouping.name, "normal") if isinstance(chosen, Mapping) else chosen
-    if not isinstance(name, str) or name not in DISTRIBUTIONS:
-        raise unknown("random_distribution", name, DISTRIBUTIONS)
-    law = DISTRIBUTIONS[name]
-    if law.link is not None and (law.link != family.link or design.names != (INTERCEPT,)):
+    law, link = find_distribution(name), family and family.link
+    if law.link is not None and (law.link != link or design.names != (INTERCEPT,)):
         raise InputError(
             f"{name.capitalize()} effects need the {law.link} link and the form "
             f"(1 | {grouping.name}). Make them normal, or give a distribution for each group."
@@ -154,8 +197,8 @@ def _require_few_effects(count: int) -> None:
         )
 
 
-def _check(terms: Sequence[RandomTerm], family: Family) -> None:
-    effects = Counter((term.grouping.name, name) for term in terms for name in term.names)
+def _check(terms: Sequence[RandomTerm]) -> None:
+    effects = Counter((term.group, name) for term in terms for name in term.names)
     _require_few_effects(effects.total())
     for (group, name), count in effects.items():
         if count > 1:
@@ -170,8 +213,13 @@ def _check(terms: Sequence[RandomTerm], family: Family) -> None:
                 f"{grouping.name} has one level in the rows used, so it has no variance to "
                 "estimate. Remove its term."
             )
-        each_row = len(grouping) == len(grouping.codes)
-        if each_row and isinstance(family, Gaussian) and INTERCEPT in term.names:
+
+
+def require_apart_from_residual(terms: Sequence[RandomTerm], family: Family) -> None:
+    """Refuse independent intercepts, one for each row, beside normal errors."""
+    for term in terms if isinstance(family, Gaussian) else ():
+        grouping = term.grouping
+        if len(grouping) == len(grouping.codes) and INTERCEPT in term.names and not term.field:
             raise InputError(
                 f"{grouping.name} has a level for every row, so its variance cannot be told from "
                 "the residual variance. Remove its term."

@@ -76,7 +76,6 @@ def test_a_dot_leaves_out_the_grouping_factors():
         ("k ~ x", {"family": "quasipoisson"}, "overdispersion"),
         ("a ~ x", {"family": "betabinomial"}, "one trial"),
         ("y ~ x", {"dispersion": "y ~ x"}, "must be"),
-        ("y ~ x", {"dispersion": "~ (1|a)"}, "no random effects"),
         ("y ~ x", {"dispersion": "~ y"}, "both sides"),
     ],
 )

@@ -1,0 +1,256 @@
+"""The result of ``fit`` for a formula model on the general engine."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import combinations
+from typing import Any, Self, cast
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+from numpy.typing import ArrayLike
+from scipy import special
+
+from marglik.errors import InputError, ReliabilityWarning, unknown
+from marglik.interface import fit_tables, structured_summary
+from marglik.interface.fit_profile import normal_quantile
+from marglik.interface.latent_fit import LatentFit
+from marglik.interface.report import Section, jsonable
+from marglik.likelihood.estimation import Settings
+from marglik.likelihood.joint.estimate import calculating
+from marglik.likelihood.structured import (
+    conditional_variances,
+    degrees_of_freedom,
+    estimate_structured,
+)
+from marglik.models.latent import Latent
+from marglik.models.model import Model
+from marglik.models.structured.formula_latent import FormulaLatent
+from marglik.numerics.arrays import Floats
+
+_EXPORTED = (
+    "method integration converged loglik aic bic n_parameters coef se coef_table sigma dispersion "
+    "dispersion_coef random_sd random_corr structure parameters on_boundary notes warnings version"
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class StructuredFit(LatentFit):
+    """A fit with correlated or heavy-tailed effects, or random variances; it reads as a ``Fit``."""
+
+    model: Model
+
+    @classmethod
+    def of(cls, model: Model, settings: Settings) -> Self:
+        """Fit a model."""
+        return cls(model, estimate_structured(model, settings))
+
+    @property
+    def method(self) -> str:
+        """``"ml"`` or ``"reml"``."""
+        return "reml" if set(self._latent.coefficients) & set(self._latent.random) else "ml"
+
+    @property
+    def bic(self) -> float:
+        """-2 loglik + n_parameters × log(rows)."""
+        return self.n_parameters * math.log(len(self.model.rows)) - 2 * self.loglik
+
+    @cached_property
+    def coef(self) -> "pd.Series[float]":
+        """The fixed effects, by term."""
+        return fit_tables.by_name(self.values.get("coef", ()), self.model.coef_names)
+
+    @cached_property
+    def covariance(self) -> pd.DataFrame:
+        """The covariance of ``coef``."""
+        with calculating(self._latent):
+            matrix = self.estimate.covariance(self._jacobian[: len(self.coef)], "dispersions")
+        return pd.DataFrame(matrix, self.coef.index, self.coef.index)
+
+    @cached_property
+    def se(self) -> "pd.Series[float]":
+        """The standard errors of ``coef``."""
+        return pd.Series(np.sqrt(np.diag(self.covariance)), self.coef.index)
+
+    @cached_property
+    def coef_table(self) -> pd.DataFrame:
+        """``estimate``, ``se``, ``df``, ``statistic`` and two-sided ``p_value``, by term."""
+        statistic, df = self.coef / self.se, self._degrees_of_freedom(np.eye(len(self.coef)))
+        p_value = 2 * special.stdtr(df, -np.abs(statistic.to_numpy()))
+        columns = {"estimate": self.coef, "se": self.se, "df": df, "statistic": statistic}
+        return pd.DataFrame(columns | {"p_value": p_value})
+
+    @cached_property
+    def parameters(self) -> pd.DataFrame:
+        """The ``estimate`` and ``se`` of every parameter, by the name that ``profile`` takes."""
+        table = super().parameters
+        table.iloc[: len(self.coef), 1] = self.se.to_numpy()
+        return table
+
+    @property
+    def sigma(self) -> float:
+        """The residual standard deviation, or the errors' scale; NaN if there is no single one."""
+        return self.dispersion if self.model.family.dispersion == "sigma" else math.nan
+
+    @property
+    def dispersion(self) -> float:
+        """The family's sigma or shape; NaN if there is no single one."""
+        if self._latent.scale:
+            return self._estimates[self._latent.variables[self._latent.scale].entries[0]]
+        is_held = self.model.dispersion is not None and "dispersion" not in self.model.coding.sides
+        return math.exp(self.model.log_held) if is_held else math.nan
+
+    @cached_property
+    def dispersion_coef(self) -> "pd.Series[float]":
+        """The coefficients of the log of that dispersion, by term."""
+        if scale := self._latent.scale:
+            return fit_tables.by_name(np.log([self.values[scale]]), ["(Intercept)"])
+        return fit_tables.by_name(self.values.get("dispersion", ()), self._latent.dispersion.names)
+
+    @cached_property
+    def random_sd(self) -> Mapping[str, "pd.Series[float]"]:
+        """For each grouping factor, the standard deviation or scale of its effects by term."""
+        return {
+            name[3:]: fit_tables.by_name(map(self._estimates.get, own.entries), *own.axes.values())  # type: ignore[arg-type]
+            for name, own in self._latent.variables.items()
+            if name.startswith("sd_")
+        }
+
+    @cached_property
+    def random_corr(self) -> Mapping[str, pd.DataFrame]:
+        """For each grouping factor, the correlations between the effects of one level."""
+        tables = {}
+        for group, sds in self.random_sd.items():
+            matrix = np.eye(len(sds))
+            for i, j in combinations(range(len(sds)), 2):
+                name = f"corr {group} {sds.index[i]},{sds.index[j]}"
+                matrix[i, j] = matrix[j, i] = self._estimates.get(name, 0.0)
+            tables[group] = pd.DataFrame(matrix, sds.index, sds.index)
+        return tables
+
+    @cached_property
+    def random_effects(self) -> Mapping[str, pd.DataFrame]:
+        """The estimated effects by level and term; those of ``ar1(t | g)`` are under ``g:t``."""
+        return {
+            name[6:]: pd.DataFrame(self.values[name], *self._labels(name))
+            for name in self._latent.variables
+            if name.startswith("ranef_")
+        }
+
+    @cached_property
+    def structure(self) -> "pd.Series[float]":
+        """The other parameters: each rho, degrees of freedom, and the slopes of a log sd."""
+        usual = ("coef", "dispersion", self._latent.scale)
+        names = [
+            entry
+            for entry, (name, _) in self._entries.items()
+            if name not in usual and not name.startswith(("sd_", "corr_"))
+        ]
+        return fit_tables.by_name((self._estimates[name] for name in names), names)
+
+    @cached_property
+    def fitted(self) -> "pd.Series[float]":
+        """The conditional mean (of one trial) of each row used, by its label in the table."""
+        eta = self._latent.given(self._latent.values_at(self.estimate.state.point)).etas[0]
+        return pd.Series(self.model.family.mean(eta), self.model.row_labels)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was done to the data, and what is special about the estimates."""
+        return (*self.model.notes, *super().notes)
+
+    def effect_intervals(self, group: str, level: float = 0.95) -> pd.DataFrame:
+        """A grouping factor's effects with their errors, by level and term; as in ``Fit``."""
+        if group not in self.random_effects:
+            raise unknown("grouping factor", group, self.random_effects)
+        name, size = f"ranef_{group}", normal_quantile(level)
+        estimate, se = np.ravel(self.values[name]), self._errors(name, "dispersions")
+        columns = {"estimate": estimate, "se": se}
+        columns |= {"lower": estimate - size * se, "upper": estimate + size * se}
+        with calculating(self._latent):
+            jacobian = self.estimate.quantities[name][1]
+            columns["conditional_sd"] = np.sqrt(conditional_variances(self.estimate, jacobian))
+        columns["total_se"] = self._errors(name, "nothing")
+        return pd.DataFrame(columns, self._index(name).set_names(["level", "term"]))
+
+    def wald(self, *terms: str) -> "pd.Series[float]":
+        """The F test that all coefficients of these terms are zero; as in ``Fit``."""
+        chosen = sorted({j for term in terms for j in self.model.design.find(term)})
+        covariance = self.covariance.to_numpy()[np.ix_(chosen, chosen)]
+        if not chosen or not np.isfinite(covariance).all():
+            raise InputError("Name one or more terms whose errors are finite.")
+        coef = np.asarray(self.coef, float)
+        return fit_tables.wald_test(coef, chosen, covariance, self._degrees_of_freedom)
+
+    def refit(self, y: ArrayLike) -> Self:
+        """The same fit to another response, given as in ``Model.with_response``."""
+        result = self.of(self.model.with_response(y), self._settings)
+        for warning in result.warnings:
+            warnings.warn(warning, ReliabilityWarning, stacklevel=2)
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        """The estimates and summaries by their names, as JSON can hold them."""
+        model = self.model
+        about = {"formula": model.formula, "family": model.family.name, "link": model.family.link}
+        own = {name: getattr(self, name) for name in _EXPORTED.split()}
+        return jsonable(about | {"rows": len(model.rows)} | own)
+
+    def sections(self) -> list[Section]:
+        return structured_summary.sections(self)
+
+    @property
+    def _latent(self) -> FormulaLatent:
+        return cast(FormulaLatent, self.estimate.model)
+
+    @property
+    def _settings(self) -> Settings:
+        rule = "auto" if self.integration == "exact" else self.integration
+        return Settings(self.method, rule)  # type: ignore[arg-type]
+
+    @cached_property
+    def _entries(self) -> dict[str, tuple[str, int]]:
+        return self._latent.parameter_places
+
+    @cached_property
+    def _estimates(self) -> dict[str, float]:
+        found = {e: float(np.ravel(self.values[name])[j]) for e, (name, j) in self._entries.items()}
+        return found | self._bounds_reached
+
+    @cached_property
+    def _bounds_reached(self) -> dict[str, float]:
+        """The parameters that reach a limit as the coordinates on a boundary run on."""
+        flat, point = np.flatnonzero(self.estimate.on_boundary), self.estimate.state.point.copy()
+        if not len(flat):
+            return {}
+        latent, found = self._latent, {}
+        entries = latent.entries(point)
+        entries[flat] = [self.estimate.nearest_bound(at) for at in flat.tolist()]
+        with np.errstate(all="ignore"):
+            limits = latent.report({n: v[0] for n, v in latent.layout.split(entries[None]).items()})
+        for entry, (name, j) in self._entries.items():
+            limit, own = float(np.ravel(limits[name])[j]), latent.own_coordinate(entry)
+            if name.startswith("corr_") and (math.isnan(limit) or abs(limit) > 1 - 1e-12):
+                found[entry] = float(np.rint(limit))
+            elif own in flat or (name.startswith("sd_") and limit == 0):
+                found[entry] = limit
+        return found
+
+    def _labels(self, name: str) -> tuple[pd.Index, pd.Index]:
+        levels, terms = self._latent.variables[name].axes.values()
+        return pd.Index(levels), pd.Index(terms)
+
+    def _degrees_of_freedom(self, contrasts: Floats) -> Floats:
+        with calculating(self._latent):
+            return degrees_of_freedom(self.estimate, contrasts @ self._jacobian[: len(self.coef)])
+
+    def _simulator(self) -> Callable[[Generator], Latent]:
+        values = self._latent.values_at(self.estimate.state.point)
+        return partial(_simulated, self._latent, values)
+
+
+def _simulated(latent: FormulaLatent, values: dict[str, Floats], rng: Generator) -> Latent:
+    return latent.changed(model=latent.model.with_response(latent.simulated(values, rng)))

@@ -1,0 +1,65 @@
+"""Fitting a formula model on the general engine."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from marglik.errors import InputError
+from marglik.likelihood.estimation import Settings
+from marglik.likelihood.joint.estimate import JointEstimate, estimate_joint
+from marglik.models.model import Model
+from marglik.models.priors import Priors
+from marglik.models.structured.formula_latent import FormulaLatent
+from marglik.numerics.arrays import Floats
+
+# Derivatives in the variance parameters are differences over this many standard errors.
+STEP = 1e-4
+
+
+def likelihood_of(model: Model, method: str) -> FormulaLatent:
+    """The model whose Laplace fit is this criterion, in coordinates that no prior has chosen."""
+    if aliased := [model.coef_names[j] for j in model.design.aliased]:
+        raise InputError(
+            f"{', '.join(aliased)} is aliased, and only its prior identifies it. To fit by "
+            "likelihood, build the model without that prior."
+        )
+    has_priors = model.effect_priors.scales or model.effect_priors.correlations
+    latent = (model.with_priors(Priors()) if has_priors else model).as_latent()
+    return latent.restricted() if method == "reml" else latent
+
+
+def estimate_structured(model: Model, settings: Settings) -> JointEstimate:
+    """The maximum of the criterion that the settings name."""
+    if settings.overdispersion is not None or settings.coef_from != "joint":
+        raise InputError(
+            "overdispersion and coef_from are for independent normal, gamma or beta effects. Here, "
+            "use the negative_binomial or betabinomial family, or add (1 | row) to the formula."
+        )
+    return estimate_joint(likelihood_of(model, settings.method), str(settings.integration))
+
+
+def conditional_variances(estimate: JointEstimate, jacobian: Any) -> Floats:
+    """Those of quantities when only the effects are unknown, under REML too."""
+    latent = estimate.model
+    effects = latent.places(set(latent.random) - set(latent.coefficients))
+    if not len(effects):
+        return np.zeros(jacobian.shape[0])
+    factor = latent.joint.block(effects).expand(estimate.state.point).factor(0.0)
+    return factor.variances(jacobian[:, effects])
+
+
+def degrees_of_freedom(estimate: JointEstimate, jacobian: Any) -> Floats:
+    """Satterthwaite's, in a model with a sigma whose coefficients are found with the effects."""
+    latent, state, inner = estimate.model, estimate.state, estimate.criterion.inner
+    assert isinstance(latent, FormulaLatent)
+    is_inner = set(latent.coefficients) <= {*latent.random, *latent.profiled}
+    spread = estimate.spread if is_inner and latent.model.family.dispersion == "sigma" else None
+    if spread is None or state.factor is None:
+        return np.full(jacobian.shape[0], np.inf)
+    forms = sparse.csr_array(jacobian)[:, inner]
+    own, squares = state.factor.variances(forms), np.zeros(forms.shape[0])
+    for direction in spread:
+        factor: Any = estimate.criterion(state.point + STEP * direction).factor
+        squares += ((factor.variances(forms) / own - 1) / STEP) ** 2
+    return np.where(squares > 1e-7, np.maximum(2 / squares, 1.0), np.inf)

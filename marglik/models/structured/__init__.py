@@ -1,0 +1,1 @@
+"""Formula models on the general engine: correlated effects, heavy tails, modelled variances."""

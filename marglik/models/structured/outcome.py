@@ -1,0 +1,128 @@
+"""The response of a formula model on the general engine, given its predictors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.random import Generator
+
+from marglik.models.custom import Declaration
+from marglik.models.joint import Joint
+from marglik.models.latent import Values
+from marglik.models.model import Model
+from marglik.models.structured.predictor import Shown, scalar
+from marglik.models.structured.terms import correlated_draw
+from marglik.models.traced_family import family_log_density
+from marglik.numerics.arrays import Floats
+
+if TYPE_CHECKING:
+    from marglik.models.structured.formula_latent import FormulaLatent
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """What a response depends on in some rows; each array is plain or traced."""
+
+    rows: Model
+    values: Values
+    etas: Sequence[Any]
+    log_dispersion: Any
+
+    @property
+    def row_dispersions(self) -> Any:
+        """The log dispersion of one response in each row, with weights that divide a variance."""
+        counts, weights = self.rows.family.weights_count, self.rows.response.weights
+        return self.log_dispersion - (0.0 if counts else 0.5) * np.log(weights)
+
+
+class Outcome:
+    """Rows that are independent given one predictor, from any family. Subclass it for others.
+
+    It keeps no reference to a model, since copies of the model share it.
+    """
+
+    #: Those of its own parameters that are integrated out.
+    random: tuple[str, ...] = ()
+    #: Whether the mean's predictors must be linear in the engine's point.
+    needs_linear: bool = False
+
+    def latent(self, model: Model) -> "FormulaLatent":
+        """The model as the general engine sees it."""
+        from marglik.models.structured.formula_latent import FormulaLatent
+
+        return FormulaLatent(model)
+
+    def labels(self, model: Model) -> Sequence[str]:
+        """One for each predictor of the mean."""
+        return ("",)
+
+    def declared(self, model: Model) -> dict[str, Declaration]:
+        """Its own parameters."""
+        return {}
+
+    def rough(self, model: Model, index: int) -> Floats:
+        """A guess at one predictor in each row, to start from."""
+        return model.family.rough_predictor(model.response)
+
+    def is_normal(self, model: Model) -> bool:
+        """Whether its log density is quadratic in the predictor and its own random parameters."""
+        return type(self) is Outcome and model.family.is_normal
+
+    def log_density(self, given: Given) -> Any:
+        """The sum over the rows, with every constant."""
+        rows = given.rows
+        return family_log_density(rows.family, rows.response, given.etas[0], given.log_dispersion)
+
+    def joint(self, latent: "FormulaLatent", traced: Joint) -> Joint:
+        """h, from the part that was traced; the place to add a hand-written term."""
+        return traced
+
+    def shown(self, model: Model, values: Values) -> dict[str, Shown]:
+        """Its variables in results."""
+        return {}
+
+    def log_prior(self, model: Model, values: Mapping[str, Floats]) -> Floats | float:
+        """That of its parameters that are not random, with the batch as their first axis."""
+        return 0.0
+
+    def draw(self, given: Given, rng: Generator, latent: "FormulaLatent | None") -> Floats:
+        """One response for each row; ``latent`` is given if it is conditional on the data."""
+        rows = given.rows
+        eta = given.etas[0] if rows.family.link == "identity" else given.etas[0].clip(-600, 600)
+        return rows.family.draw(
+            eta, rows.response.trials, given.row_dispersions.clip(-600, 600), rng
+        )
+
+
+class SerialErrors(Outcome):
+    """Normal errors that follow an AR(1) series in each group."""
+
+    rho = "ar1_rho residual"
+
+    def declared(self, model: Model) -> dict[str, Declaration]:
+        return {self.rho: model.residual_series[1].declaration}
+
+    def is_normal(self, model: Model) -> bool:
+        return True
+
+    def errors(self, given: Given) -> Any:
+        """The standardised errors, in the order of the series' cells."""
+        errors = (given.rows.response.y - given.etas[0]) * np.exp(-given.row_dispersions)
+        return errors[np.argsort(given.rows.residual_series[0].grouping.codes)]
+
+    def log_density(self, given: Given) -> Any:
+        field = given.rows.residual_series[1]
+        total = field.log_density(self.errors(given), given.values[self.rho])
+        return total - given.row_dispersions.sum()
+
+    def shown(self, model: Model, values: Values) -> dict[str, Shown]:
+        return scalar(self.rho, values, model.residual_series[1].shown)
+
+    def draw(self, given: Given, rng: Generator, latent: "FormulaLatent | None") -> Floats:
+        """Rows at new times carry on from the data's errors, if conditional; others start anew."""
+        term = given.rows.residual_series[0]
+        is_future = latent is not None and (term.grouping.codes >= len(term.grouping)).all()
+        past = self.errors(latent.given(given.values)) if latent and is_future else None
+        errors = correlated_draw(term, past, given.values[self.rho], rng)
+        return given.etas[0] + np.exp(given.row_dispersions) * errors
