@@ -132,7 +132,10 @@ class Traced(NDArrayOperatorsMixin):
         return map(self.taken, self.positions)
 
     def __bool__(self) -> bool:
-        raise InputError("if, min and max cannot depend on the parameters; use np.where.")
+        raise InputError(
+            "An if, min or max depends on the parameters. Use np.where; and marglik.logpdf in "
+            "place of scipy.stats."
+        )
 
     def __float__(self) -> float:
         raise InputError(

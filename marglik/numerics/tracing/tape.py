@@ -199,11 +199,11 @@ def _unary(kind: int, n: int, a: Floats, out: Floats) -> None:
     elif kind <= _SOFTPLUS:
         for i in range(n):
             value, slope = vector.softplus(a[i])
-            out[i] = slope if kind == _EXPIT else value
+            out[i] = 0.0 if a[i] < -708.0 else (slope if kind == _EXPIT else value)
     elif kind <= _MILLS:
         for i in range(n):
             value, slope = vector.log_normal_cdf(a[i])
-            out[i] = slope if kind == _MILLS else value
+            out[i] = 0.0 if a[i] > 38.0 else (slope if kind == _MILLS else value)
     elif kind == _SQRT:
         for i in range(n):
             out[i] = np.sqrt(a[i])
