@@ -8,13 +8,25 @@ from marglik.bayesfactor.sampled import Sampled
 from marglik.errors import InputError
 from marglik.models.custom import CustomModel
 from marglik.models.model import Model
+from marglik.models.own_latent import LatentModel
 from marglik.numerics.arrays import Floats, Integers
 from marglik.samplers.custom import CustomTarget
+from marglik.samplers.latent.target import LatentTarget
+
+#: A model that the user wrote.
+type Own = CustomModel | LatentModel
 
 UNCHECKED = (
-    "A CustomModel's constants cannot be checked: each log_prior must be normalised, an improper "
-    "part must be written alike in all, and the likelihoods must be of the same response."
+    "The constants of your own model cannot be checked: each log_prior must be normalised, an "
+    "improper part must be written alike in all, and the likelihoods must be of the same response."
 )
+
+
+def posterior_of(model: Own) -> CustomTarget:
+    """That of the parameters that are not random."""
+    if isinstance(model, CustomModel):
+        return CustomTarget.posterior(model)
+    return LatentTarget.of_latent(model).unbiased()
 
 
 def target_of(sampled: Sampled) -> CustomTarget:
@@ -92,9 +104,15 @@ def require_shared_improper_parts(posteriors: list[Sampled]) -> None:
             refuse_improper([name])
 
 
-def require_same_data(first: CustomModel, second: CustomModel) -> None:
+def _read_by(model: Own) -> set[str]:
+    if isinstance(model, CustomModel):
+        return set(model.log_likelihood.arguments)
+    return set(model.functions["log_density"].arguments)
+
+
+def require_same_data(first: Own, second: Own) -> None:
     """What both likelihoods read under one name must be equal; of a matrix, equally long."""
-    read = {*first.log_likelihood.arguments} & {*second.log_likelihood.arguments}
+    read = _read_by(first) & _read_by(second)
     for name in sorted(read & first.data.keys() & second.data.keys()):
         ours, theirs = first.data[name], second.data[name]
         if np.shape(ours)[:1] != np.shape(theirs)[:1] or (
@@ -106,10 +124,10 @@ def require_same_data(first: CustomModel, second: CustomModel) -> None:
             )
 
 
-def require_response(custom: CustomModel, model: Model) -> None:
+def require_response(custom: Own, model: Model) -> None:
     """A user's model must show that it is of a formula's response."""
     if not any(np.array_equal(value, model.response.y) for value in custom.data.values()):
         raise InputError(
             f"None of the data of {custom.label} is the response of {model.formula!r}, so they may "
-            "be of different rows. Give the CustomModel that response among its data."
+            "be of different rows. Give it that response among its data."
         )

@@ -11,8 +11,10 @@ from marglik.bayesfactor.comparison import Bounds, Comparison, Nesting, Quantity
 from marglik.bayesfactor.cross_check import cross_check
 from marglik.bayesfactor.custom_checks import (
     UNCHECKED,
+    Own,
     improper_entries,
     is_independent,
+    posterior_of,
     refuse_improper,
     require_same_data,
     require_shared_improper_parts,
@@ -25,7 +27,8 @@ from marglik.bayesfactor.quantities import linear_forms
 from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.statements import parse, solved, spelled_out
 from marglik.errors import InputError
-from marglik.models.custom import CustomModel, Layout
+from marglik.models.custom import Layout
+from marglik.models.own_latent import LatentModel
 from marglik.models.region import Region
 from marglik.numerics.arrays import Floats, Integers
 from marglik.samplers.constrained import Constrained
@@ -34,12 +37,15 @@ from marglik.samplers.density import Density
 from marglik.samplers.runner import Runner
 
 _WIDEST = 1e8
-_OWN_NULL = "Give the smaller model its own prior: null=model.fixing({name: value}, log_prior)."
+_OWN_NULL = (
+    "Give the smaller model its own prior: pass it as null, as a CustomModel's "
+    "fixing({name: value}, log_prior) makes it."
+)
 
 
 def _prior_slice(raw: CustomTarget, entries: Integers, values: Floats) -> CustomTarget:
     """The prior as a density of these of its parameters, the rest of the entries being held."""
-    whole = CustomTarget.of(raw.layout, None, raw.prior)
+    whole = CustomTarget.of(raw.layout, None, raw.own_prior)
     held = values if raw.prior_at is None else raw.prior_at.copy()
     held[raw.kept] = values[raw.kept]
     return whole.keeping(raw.kept[entries], held)
@@ -156,15 +162,25 @@ def _nesting(large: Sampled, kept: list[int]) -> Nesting:
     return Nesting(np.zeros(len(unit)), np.delete(unit, kept, axis=0), unit[kept])
 
 
-def of_text(model: CustomModel, null: str, alternative: str | None, runner: Runner) -> Comparison:
+def _find(model: Own, layout: Layout, name: str) -> list[int]:
+    if isinstance(model, LatentModel) and (owner := name.partition("[")[0]) in model.random:
+        raise InputError(
+            f"{owner} is declared random, so it is integrated out and cannot be tested. Take it "
+            "out of random, and give it a density in log_prior."
+        )
+    return layout.find(name)
+
+
+def of_text(model: Own, null: str, alternative: str | None, runner: Runner) -> Comparison:
     """Two hypotheses on one model; with no alternative, the model itself is that."""
-    layout = model.layout
+    full = Sampled(posterior_of(model), runner)
+    layout = target_of(full).layout
     size, names = len(layout.names), [*layout.names, *layout.owners]
-    texts = [parse(text, size, names, layout.find) for text in spelled_out(null, alternative)]
+    find = partial(_find, model, layout)
+    texts = [parse(text, size, names, find) for text in spelled_out(null, alternative)]
     if any(text.absent or text.present for text in texts):
         raise InputError("var() is for formulas; name the parameter itself, as in 'tau = 0'.")
     solutions, pieces, rows = solved(texts)
-    full = Sampled(CustomTarget.posterior(model), runner)
     improper, sides = improper_entries(full), []
     for text, solution, own in zip(texts, solutions, pieces, strict=True):
         side = Side(text.label, model.prior_description, full)
@@ -204,8 +220,8 @@ def of_text(model: CustomModel, null: str, alternative: str | None, runner: Runn
         is_open = (np.isinf(limits) | (limits == origin[is_tested])).all()
         if alternative is not None or pieces[0] or basis[is_tested].any() or not is_open:
             raise InputError(
-                "A CustomModel's prior can be rescaled only about a point null, and where no bound "
-                "moves with it. Call bayes_factor for each prior instead."
+                "Your own model's prior can be rescaled only about a point null, and where no "
+                "bound moves with it. Call bayes_factor for each prior instead."
             )
         raw = replace(target_of(full), stretch=np.where(is_tested, factor, 1.0), about=center())
         wider = Sampled(raw, runner)
@@ -242,15 +258,15 @@ def _quantities(full: Sampled, rows: Floats) -> tuple[Quantity, ...]:
     return tuple(found)
 
 
-def of_models(model: CustomModel, null: CustomModel, runner: Runner) -> Comparison:
+def of_models(model: Own, null: Own, runner: Runner) -> Comparison:
     """Two models of the same data. One is nested if its parameters are among the other's."""
     require_same_data(model, null)
     sides = [
-        Side(each.label, each.prior_description, Sampled(CustomTarget.posterior(each), runner))
+        Side(each.label, each.prior_description, Sampled(posterior_of(each), runner))
         for each in (null, model)
     ]
     require_shared_improper_parts([side.free for side in sides])
-    names, full = [null.layout.names, model.layout.names], None
+    names, full = [target_of(side.free).layout.names for side in sides], None
     for small, large in ((0, 1), (1, 0)):
         if set(names[small]) < set(names[large]):
             full, kept = sides[large].free, [names[large].index(name) for name in names[small]]
@@ -260,5 +276,5 @@ def of_models(model: CustomModel, null: CustomModel, runner: Runner) -> Comparis
 
 def _no_scale(factor: float) -> Comparison:
     raise InputError(
-        "A CustomModel's prior can be rescaled only about a point null, given as text."
+        "Your own model's prior can be rescaled only about a point null, given as text."
     )

@@ -11,15 +11,17 @@ from marglik.errors import InputError
 from marglik.models.custom import CustomModel
 from marglik.models.latent import Latent
 from marglik.models.model import Model
-from marglik.samplers.custom import CustomTarget
+from marglik.models.own_latent import LatentModel
 from marglik.samplers.runner import Runner
 
-type AnyModel = Model | CustomModel
+type AnyModel = Model | CustomModel | LatentModel
+
+_OWN = CustomModel, LatentModel
 
 
 def require_any_model(model: object) -> None:
     """Refuse what is not a model."""
-    if not isinstance(model, Model | CustomModel | Latent):
+    if not isinstance(model, (Model, *_OWN)):
         kinds = "marglik.Model, CustomModel or LatentModel"
         raise InputError(f"model must be a {kinds}, not {type(model).__name__}.")
 
@@ -41,7 +43,7 @@ def comparison_of(
 ) -> Comparison:
     """The test of a null, given as text or as another model."""
     require_any_model(model)
-    if not isinstance(null, str | Model | CustomModel):
+    if not isinstance(null, (str, Model, *_OWN)):
         raise InputError(
             f"null must be text, as in 'x = 0', or a Model, not {type(null).__name__}."
         )
@@ -51,11 +53,11 @@ def comparison_of(
         return formula_sides.of_text(model, null, alternative, runner)
     if isinstance(model, Model) and isinstance(null, Model):
         return formula_sides.of_models(model, null, runner)
-    if isinstance(model, CustomModel) and isinstance(null, str):
+    if isinstance(model, _OWN) and isinstance(null, str):
         return custom_sides.of_text(model, null, alternative, runner)
-    if isinstance(model, CustomModel) and isinstance(null, CustomModel):
+    if isinstance(model, _OWN) and isinstance(null, _OWN):
         return custom_sides.of_models(model, null, runner)
-    raise InputError("To compare a Model with a CustomModel, use compare().")
+    raise InputError("To compare a Model with a model of your own, use compare().")
 
 
 class Subject(NamedTuple):
@@ -68,8 +70,8 @@ class Subject(NamedTuple):
 
 def subject_of(model: AnyModel, runner: Runner) -> Subject:
     """One model by itself."""
-    if isinstance(model, CustomModel):
-        sampled = Sampled(CustomTarget.posterior(model), runner)
+    if not isinstance(model, Model):
+        sampled = Sampled(custom_checks.posterior_of(model), runner)
         improper = custom_checks.improper_entries(sampled)
         return Subject(sampled, model.prior_description, improper)
     specified = Specified.of(model)
@@ -80,7 +82,7 @@ def subject_of(model: AnyModel, runner: Runner) -> Subject:
 def comparable_subjects(models: list[AnyModel], runner: Runner) -> list[Subject]:
     """Several models, once they are known to be of the same data, with the same improper parts."""
     formulas = [model for model in models if isinstance(model, Model)]
-    customs = [model for model in models if isinstance(model, CustomModel)]
+    customs = [model for model in models if not isinstance(model, Model)]
     for model in formulas[1:]:
         require_same_data(formulas[0], model)
         require_same_improper_parts(Specified.of(formulas[0]), Specified.of(model))

@@ -10,13 +10,20 @@ import pandas as pd
 
 from marglik.bayesfactor.cross_check import Verdict, cross_check
 from marglik.bayesfactor.quantities import curves
-from marglik.bayesfactor.subjects import AnyModel, comparison_of, require_any_model, subject_of
+from marglik.bayesfactor.subjects import (
+    AnyModel,
+    comparison_of,
+    described,
+    require_any_model,
+    subject_of,
+)
 from marglik.bayesfactor.supplied import Supplied
 from marglik.errors import InputError, ReliabilityWarning, unknown
 from marglik.interface.bayes_results import BayesFactor, Evidence
 from marglik.interface.report import VERSION
 from marglik.interface.sampling import TARGETS
 from marglik.models.custom import CustomModel
+from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.prior_resolution import resolve_prior
 from marglik.samplers.runner import Runner
@@ -114,7 +121,7 @@ def evidence(
     Parameters
     ----------
     model
-        A ``Model`` or ``CustomModel``; or draws made elsewhere, as an ArviZ object.
+        A model of any kind; or draws made elsewhere, as an ArviZ object.
     log_density
         With draws: the log of likelihood times prior, as a density of the variables as they are
         stored. It takes them by name, or as one dict.
@@ -138,7 +145,7 @@ def evidence(
             )
             priors: Mapping[str, str] = {"all variables": "within log_density"}
         else:
-            if log_density is not None and not isinstance(model, Model | CustomModel):
+            if log_density is not None and not isinstance(model, Model | CustomModel | Latent):
                 raise InputError("Pass the draws as an ArviZ object, as az.from_dict makes one.")
             require_any_model(model)
             if not (log_density is None and bounds is None and var_names is None):
@@ -215,8 +222,8 @@ def recorded(
     about: tuple[str, str, int] = ("draws made elsewhere", "", 0)
     if isinstance(model, Model):
         about, notes = (model.formula, repr(model.family), len(model.rows)), (*model.notes, *notes)
-    elif isinstance(model, CustomModel):
-        about = (model.label, model.how_run, 0)
+    elif isinstance(model, CustomModel | Latent):
+        about = (*described(model)[:2], 0)
     return dict(zip(("formula", "family", "rows"), about, strict=True)) | {
         "priors": dict(priors),
         "notes": tuple(notes),

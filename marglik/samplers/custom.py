@@ -35,7 +35,7 @@ class CustomTarget(Density):
 
     Attributes
     ----------
-    likelihood, prior
+    likelihood, own_prior
         Either may be left out.
     kept, tie, held
         The entries that vary, and the others: all values are ``held + tie @`` the kept ones.
@@ -49,7 +49,7 @@ class CustomTarget(Density):
 
     layout: Layout
     likelihood: Batched | None
-    prior: Batched | None
+    own_prior: Batched | None
     kept: Integers
     tie: Floats
     held: Floats
@@ -70,7 +70,7 @@ class CustomTarget(Density):
         return cls(
             layout=layout,
             likelihood=likelihood,
-            prior=prior,
+            own_prior=prior,
             kept=np.arange(size),
             tie=np.eye(size),
             held=np.zeros(size),
@@ -94,11 +94,13 @@ class CustomTarget(Density):
 
     @property
     def cost(self) -> float:
-        return 200.0 + sum(function.cost for function in (self.likelihood, self.prior) if function)
+        return 200.0 + sum(
+            function.cost for function in (self.likelihood, self.own_prior) if function
+        )
 
     @property
     def has_prior(self) -> bool:
-        return self.prior is not None
+        return self.own_prior is not None
 
     @cached_property
     def _bounds(self) -> tuple[Floats, Floats]:
@@ -162,7 +164,7 @@ class CustomTarget(Density):
         log_jacobian = (
             bounded(parameters, *self._bounds)[1].sum(axis=1) - np.log(self.stretch).sum()
         )
-        return self._call(self.prior, values, np.ones(len(values), bool)) + log_jacobian
+        return self._call(self.own_prior, values, np.ones(len(values), bool)) + log_jacobian
 
     def _log_joint(self, parameters: Floats) -> Floats:
         prior = self._log_prior(parameters)
