@@ -41,6 +41,12 @@ def data_of(name):
     return data.assign(c=1.0 * (data["type"] == "C")) if name == "ships_type_c" else data
 
 
+def calcium(variance="exp(logs) * (1 + time^g)"):
+    start = {"b0": 4, "b1": 0.1, "g": 1, "logs": 0}
+    data = data_of("calcium_b0")
+    return ml.NonlinearModel("cal ~ b0 * (1 - exp(-b1 * time))", data, start, variance)
+
+
 def profile_of(name):
     formula, family, parameter = MODELS[name]
     fit = ml.fit(ml.Model(formula, data_of(name), family))

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import ndtr
 
 import marglik as ml
-from tests.small.cases import CASES, MODELS, data_of, profile_of
+from tests.small.cases import CASES, MODELS, calcium, data_of, profile_of
 
 PIVOTS = {"wald": "wald", "r": "r", "rstar": "rstar", "wald_adjusted": "modified-wald"}
 
@@ -14,7 +14,9 @@ def check(name, found):
     for key, expected in case["expected"].items():
         if key not in ("psi0", "theta", "profile_psi"):
             atol = tolerance["by_key"].get(key, tolerance["atol"])
-            np.testing.assert_allclose(found[key], expected, tolerance["rtol"], atol, err_msg=key)
+            np.testing.assert_allclose(
+                found[key], expected, tolerance.get("rtol", 0), atol, err_msg=key
+            )
 
 
 def read(profile, value, scale=np.asarray):
@@ -81,3 +83,50 @@ def test_exponential_rate(name):
     wald = (rate - value) / se  # Wald's pivot alone depends on the scale.
     found |= {"se": se, "wald": wald, "ci95_wald": rate + 1.959964 * se * np.array([-1, 1])}
     check(name, found | {"p_two_sided_wald": 2 * ndtr(-abs(wald))})
+
+
+@pytest.mark.parametrize(("prefix", "power"), [("calcium", ""), ("calcium_squared", "^2")])
+def test_calcium(prefix, power):
+    fit = ml.fit(calcium(f"exp(logs) * (1 + time^g){power}"))
+    for name in ("b0", "b1", "g", "logs"):
+        expected, profile = CASES[f"{prefix}_{name}"]["expected"], fit.profile(name)
+        found = read(profile, expected["psi0"]) | {"max_loglik": fit.loglik}
+        found["rstar_frw"] = profile.statistic(expected["psi0"], "rstar-frw")
+        found["ci95_rstar_frw"] = profile.interval(0.95, "rstar-frw")
+        for pivot in ("r", "rstar", "rstar-frw"):
+            along = profile.statistic(expected["profile_psi"], pivot)
+            found[f"profile_{pivot.replace('-', '_')}"] = along
+        check(f"{prefix}_{name}", found)
+
+
+@pytest.mark.parametrize("name", ["vonb_ml", "vonb_reml"])
+@pytest.mark.parametrize("start", [(1000, 0.3, 0), (500, 1, 0)])
+def test_von_bertalanffy(name, start):
+    case, starts = CASES[name], dict(zip(["linf", "k", "t0"], start, strict=True))
+    fit = ml.fit(ml.NonlinearModel(case["formula"], data_of(name), starts), case["method"])
+    expected = case["expected"]
+    assert fit.loglik == pytest.approx(expected["loglik"], abs=1e-5)
+    assert fit.sigma == pytest.approx(expected["sigma"], rel=1e-5)
+    assert fit.se.to_dict() == pytest.approx(
+        expected["fixed_se"], rel=case["tolerance"]["fixed_se_rel"]
+    )
+    for term, value in expected["fixed"].items():
+        assert fit.coef[term] == pytest.approx(value, abs=1e-3 * fit.se[term])
+
+
+def test_conditional_sampling_of_the_t_sample():
+    model = ml.Model("y ~ 1", data_of("t3_conditional_sampling"), "student_t(3)")
+    draws = ml.sample(model, 20_000, target="conditional", seed=1)
+    case, pivots = CASES["t3_conditional_sampling"], draws["pivots"]
+    found = {"configuration": pivots["configuration"].to_numpy()}
+    found["probabilities"] = chances = case["expected"]["probabilities"]
+    for key, name in (("z1", "z_coef"), ("z2", "z_sigma")):
+        z = pivots[name].to_numpy()
+        found |= {f"{key}_mean": z.mean(), f"{key}_sd": z.std()}
+        found[f"{key}_quantiles"] = np.quantile(z, chances)
+    check("t3_conditional_sampling", found)
+    table, exact = ml.conditional_intervals(draws), CASES["t3_location"]["exact"]
+    row, truth = table.loc["(Intercept)"].to_numpy(), [*exact["ci95"], exact["p_two_sided"]]
+    assert (np.abs(row[:3] - truth) < 4 * row[3:]).all()
+    row, truth = table.loc["sigma"].to_numpy(), np.exp(CASES["t3_log_scale"]["exact"]["ci95"])
+    assert (np.abs(row[:2] - truth) < 4 * row[3:5]).all()

@@ -68,9 +68,9 @@ class Surface(ABC):
     def reach(self, thetas: Floats) -> Floats:
         """For each entry, a change over which a quadratic is still a fair guide."""
 
-    def bend(self, thetas: Floats, slopes: Floats) -> Floats | float:
-        """The sum of each predictor's own Hessian times the row's slope in it."""
-        return 0.0
+    @abstractmethod
+    def derivatives(self, thetas: Floats) -> Derivatives:
+        """At each row of ``thetas``."""
 
     def rivals(self, free: Floats) -> Floats:
         """Values of θ from which a search along these columns may reach another maximum."""
@@ -80,13 +80,6 @@ class Surface(ABC):
     def batch(self) -> int:
         """How many θ to take at once."""
         return max(CELLS // ((len(self.response.y) + self.size) * (self.size + 8)), 1)
-
-    def derivatives(self, thetas: Floats) -> Derivatives:
-        """At each row of ``thetas``."""
-        at = self.predictors(thetas)
-        terms = self.rows(at.eta, at.logs)
-        bends = self.cross(at, terms[BENDS], at) + self.bend(thetas, terms[SLOPES])
-        return Derivatives(terms[VALUE].sum(axis=1), self.total(at, terms[SLOPES]), -bends)
 
     def total(self, at: Predictors, vectors: Floats) -> Floats:
         """Σ Jᵀv, for v as (predictor, batch, row)."""
@@ -127,6 +120,12 @@ class LinearSurface(Surface):
     def predictors(self, thetas: Floats) -> Predictors:
         eta = thetas[:, self.coef] @ self.x + self.model.design.offset
         return Predictors(eta, thetas[:, self.spread] @ self.d + self.log_offset, self._jacobians)
+
+    def derivatives(self, thetas: Floats) -> Derivatives:
+        at = self.predictors(thetas)
+        terms = self.rows(at.eta, at.logs)
+        gradient, bends = self.total(at, terms[SLOPES]), self.cross(at, terms[BENDS], at)
+        return Derivatives(terms[VALUE].sum(axis=1), gradient, -bends)
 
     def coefficients(self, thetas: Floats) -> Floats:
         """The user's, on a surface with no ``axes``."""
