@@ -138,6 +138,7 @@ class ThetaPrior:
 
 def resolve_theta_prior(model: Model, joint: JointPrior) -> ThetaPrior:
     """The prior of a model's θ; ``joint`` has that of its dispersion."""
+    model.require_plain()
     terms, dispersion = term_table(model.random), dispersion_coordinates(model)
     backs = tuple(_back(model, term) for term in model.random)
     description: dict[str, str] = {}
