@@ -26,10 +26,11 @@ from marglik.likelihood.integration import (
 from marglik.likelihood.mode import TIGHT, Mode, find_mode
 from marglik.likelihood.search import Maximum, search
 from marglik.likelihood.start import further_starts, no_variation, starting_parameters
+from marglik.likelihood.structure import MAX_CROSSED_EFFECTS
 from marglik.models.families import Gaussian
 from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
-from marglik.numerics.iterative import IterativeFactor
+from marglik.numerics.iterative import IterativeFactor, StalledError
 from marglik.numerics.native import single_threaded_blas
 from marglik.numerics.tall import is_tall
 from marglik.numerics.threads import some_team
@@ -39,6 +40,8 @@ type Overdispersion = Literal["observation", "quasi", "eql"]
 type CoefSource = Literal["joint", "marginal"]
 
 _THREADED = 500
+# An error in the log likelihood that no likelihood-ratio test would notice.
+_SMALL_ERROR = 0.1
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,12 @@ def computing(h: HLikelihood) -> Iterator[None]:
             np.errstate(all="ignore"),
         ):
             yield
+    except StalledError as error:
+        raise EstimationError(
+            "The iterative solver does not converge: the crossed factors are only weakly linked, "
+            f"and vary far more than the residuals. Use solver='cholesky' (up to "
+            f"{MAX_CROSSED_EFFECTS:,} crossed effects), or fit the separate parts of the data."
+        ) from error
     except (np.linalg.LinAlgError, DivergenceError) as error:
         raise EstimationError(
             "The likelihood cannot be evaluated near its maximum. Look for extreme responses, "
@@ -133,8 +142,19 @@ def computing(h: HLikelihood) -> Iterator[None]:
 
 
 def estimate(model: Model, settings: Settings) -> Estimate:
-    """Fit a model."""
+    """Fit a model. By default, the exact factor takes over where iterations do badly."""
     h = _h_likelihood(model, settings)
+    if h.structure.iterative and settings.solver == "auto" and h.structure.could_be_exact:
+        with suppress(EstimationError):
+            found = _checked_estimate(h, settings)
+            if found.maximum.converged and found.loglik_error < _SMALL_ERROR:
+                return found
+        settings = replace(settings, solver="cholesky")
+        h = _h_likelihood(model, settings)
+    return _checked_estimate(h, settings)
+
+
+def _checked_estimate(h: HLikelihood, settings: Settings) -> Estimate:
     check_integration(h, settings.integration)
     with computing(h):
         if settings.method == "reml":

@@ -59,6 +59,7 @@ class Structure:
             self.index, self.size, self.size if self.nested or all_sparse else leading
         )
         self.iterative: Solver | None = None
+        self.could_be_exact = self.pattern.dense <= MAX_CROSSED_EFFECTS
         is_large = solver == "auto" and self.pattern.dense > _AFFORDABLE
         if not self.nested and (is_large or solver == "iterative"):
             self.pattern = unfilled(self.index, self.size)

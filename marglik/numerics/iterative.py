@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import eigh_tridiagonal
 from scipy.special import ndtri, stdtrit
 
 from marglik.numerics.arrays import Floats
@@ -19,7 +20,10 @@ from marglik.numerics.schur import LANES, Layout, Schur, in_lanes
 from marglik.numerics.sparsity import Positions
 from marglik.numerics.threads import shared, spans
 
-_SOLVED, _LANCZOS_SOLVED, _MOST_STEPS = 1e-11, 1e-7, 2000
+_SOLVED, _MOST_STEPS = 1e-11, 2000
+_LANCZOS_SOLVED, _MOST_LANCZOS_STEPS = 1e-7, 500
+# The divided differences of a logarithm have no higher rank than this, to rounding.
+_MOST_RANK = 48
 # Probes are added until the error of log det H is this small, or there are so many.
 _WANTED_ERROR, _MOST_PROBES = 0.1, 64
 # Directions with an eigenvalue this far from 1 are outliers; at most so many are looked for.
@@ -29,8 +33,13 @@ _PROBES_FOR_FORMS = 128
 _LONG_TAIL = 25_000
 
 
-def _unsolved() -> np.linalg.LinAlgError:
-    return np.linalg.LinAlgError("The matrix is not positive definite, or is nearly singular.")
+class StalledError(ArithmeticError):
+    """A is too far from the identity for the iterations to converge."""
+
+
+def _require_positive(values: Floats) -> None:
+    if not (values > 0).all():
+        raise np.linalg.LinAlgError("The matrix is not positive definite.")
 
 
 def _dots(left: Floats, right: Floats) -> Floats:
@@ -46,13 +55,12 @@ def _conjugate_gradients(schur: Schur, sides: Floats) -> Floats:
             return solved
         image = schur.times(direction)
         curvature = np.where(active, _dots(direction, image), np.inf)
-        if not (curvature > 0).all():
-            break
+        _require_positive(curvature)
         solved += squares / curvature * direction
         rest -= squares / curvature * image
         before, squares = squares, _dots(rest, rest)
         direction = rest + squares / np.where(active, before, np.inf) * direction
-    raise _unsolved()
+    raise StalledError
 
 
 class _Lanczos:
@@ -72,17 +80,16 @@ class _Lanczos:
             diagonal.append(np.where(vector.any(axis=0), _dots(vector, image), 1.0))
             image -= diagonal[-1] * vector
             pivot, length = diagonal[-1] - beside[-1] ** 2 / pivot, np.sqrt(_dots(image, image))
-            if not (pivot > 0).all() or len(diagonal) > _MOST_STEPS:
-                raise _unsolved()
+            _require_positive(pivot)
+            if len(diagonal) > _MOST_LANCZOS_STEPS:
+                raise StalledError
             beside.append(np.where(length > 1e-12, length, 0.0))
             residual = residual * beside[-1] / pivot
             self.basis.append(image / np.where(length > 1e-12, length, np.inf))
         self.basis.pop()
-        steps = np.arange(len(diagonal))
-        lower = np.zeros((len(pivot), len(steps), len(steps)))
-        lower[:, steps, steps] = np.transpose(diagonal)
-        lower[:, steps[1:], steps[:-1]] = np.array(beside)[1:-1].T
-        self.nodes, self.axes = np.linalg.eigh(lower)
+        systems = map(eigh_tridiagonal, np.transpose(diagonal), np.array(beside)[1:-1].T)
+        self.nodes, self.axes = map(np.array, zip(*systems, strict=True))
+        _require_positive(self.nodes)
         self.shares = self.axes[:, 0] * self.lengths[:, None]
 
     @property
@@ -95,12 +102,14 @@ class _Lanczos:
         own, other = self.nodes[:, :, None], self.nodes[:, None]
         ratio = np.where(own == other, 1e-20, (own - other) / other)
         slopes = np.log1p(ratio) / (ratio * other) - 1
-        sizes, turns = np.linalg.eigh(slopes * self.shares[:, :, None] * self.shares[:, None])
-        # The divided differences of a logarithm have a low rank.
+        slopes *= self.shares[:, :, None] * self.shares[:, None]
+        sketch = np.random.default_rng(0).standard_normal((slopes.shape[1], _MOST_RANK))
+        span = np.linalg.qr(slopes @ sketch).Q
+        sizes, turns = np.linalg.eigh(span.mT @ slopes @ span)
         order = np.argsort(-np.abs(sizes), axis=1)
         sizes = np.take_along_axis(sizes, order, 1)
         rank = (np.abs(sizes) > _LANCZOS_SOLVED).sum(axis=1).max()
-        turns = np.take_along_axis(turns, order[:, None, :rank], 2)
+        turns = span @ np.take_along_axis(turns, order[:, None, :rank], 2)
         mixes = self.axes @ np.concatenate([turns, own * turns], axis=2)
         combined = np.empty((2 * rank, *self.basis[0].shape))
         for rows in spans(combined.shape[1], 512):
