@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from marglik.bayesfactor.subjects import require_any_model
+from marglik.bayesfactor.subjects import latent_of, require_any_model
 from marglik.errors import InputError, ReliabilityWarning, unknown
 from marglik.interface.custom_draws import CustomDraws
 from marglik.interface.draws import Store, scalars
+from marglik.interface.latent_draws import LatentDraws
 from marglik.interface.report import VERSION
 from marglik.models.custom import CustomModel
+from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.parameters import Parameters
 from marglik.numerics.arrays import Floats
@@ -38,7 +40,7 @@ _MAX_EFFECT_RHAT = 1.1
 
 
 def sample(
-    model: Model | CustomModel,
+    model: Model | CustomModel | Latent,
     draws: int = 1000,
     chains: int = 4,
     *,
@@ -138,6 +140,13 @@ def sample(
         with runner:
             own = CustomDraws(model, chains, method, course)
             return own.tree(_recorded(own.attrs, _diagnose(own.series, {}, method), course))
+    if (latent := latent_of(model)) is not None:
+        with runner:
+            made = LatentDraws(model, latent, chains, every, course)
+            attrs = made.run(method, target, theta, log_likelihood)
+            diagnosis = _diagnose(made.series, made.effect_arrays, "auto")
+            return made.tree(_recorded(attrs, diagnosis, course))
+    assert isinstance(model, Model)
     store = Store(model, chains, draws, every, log_likelihood)
     with runner:
         run = _Run(store, method, course)
