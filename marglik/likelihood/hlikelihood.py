@@ -63,6 +63,7 @@ class HLikelihood:
     def __init__(
         self, model: Model, conditional: Conditional | None = None, solver: str = "auto"
     ) -> None:
+        model.require_plain()
         if aliased := [model.coef_names[j] for j in model.design.aliased]:
             raise InputError(
                 f"{', '.join(aliased)} is aliased, and only its prior identifies it. To fit by "

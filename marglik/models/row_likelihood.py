@@ -144,6 +144,7 @@ class Likelihood:
     """A model's likelihood, laid out for the compiled loops."""
 
     def __init__(self, model: Model) -> None:
+        model.require_plain()
         self.model = model
         self.family: Family = model.family
         design, response = model.design, model.response
