@@ -73,7 +73,7 @@ def sample(
     method
         auto, gibbs, independence, random-walk or hamiltonian.
     target
-        posterior or h-likelihood.
+        posterior, h-likelihood, or conditional (on a regression-scale model's configuration).
     theta
         For the h-likelihood: adjusted (the default), adjusted-reml, reml, plug-in, plug-in-ml,
         flat-variance or flat-sd. Or a value, as in "sigma=25"; repeat it for each parameter.
@@ -149,6 +149,8 @@ def printed(built: Model, tree: Any, effects: bool, as_json: bool) -> str:
         heading["Target"] = f"the h-likelihood; {attrs['theta_description']}"
         lines = [f"{name} = {value:.5g}" for name, value in attrs["fixed"].items()]
         basis = {"Fixed": "\n".join(lines) or "nothing"}
+    if attrs["target"] == "conditional":
+        heading["Target"], basis = "conditional on the configuration; no priors", {}
     ending = "\n".join(filter(None, [attrs["notes"], attrs["diagnosis"]]))
     return _finished(as_text([heading, pd.DataFrame(cells), basis, ending]), attrs)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from marglik.bayesfactor.subjects import latent_of, require_any_model
 from marglik.errors import InputError, ReliabilityWarning, unknown
+from marglik.interface.conditional_draws import add_pivots
 from marglik.interface.custom_draws import CustomDraws
 from marglik.interface.draws import Store, scalars
 from marglik.interface.latent_draws import LatentDraws
@@ -23,6 +24,7 @@ from marglik.numerics.arrays import Floats
 from marglik.samplers import selection
 from marglik.samplers.chains import Steps
 from marglik.samplers.checkpoint import Checkpoint, digest
+from marglik.samplers.conditional import conditional_target, is_plain, plain_posterior
 from marglik.samplers.course import Course
 from marglik.samplers.diagnostics import MAX_RHAT, MIN_ESS, mixing_by_coordinate
 from marglik.samplers.mixed import tuning
@@ -34,7 +36,7 @@ from marglik.samplers.target import Target
 if TYPE_CHECKING:
     import xarray as xr
 
-TARGETS = ("posterior", "h-likelihood")
+TARGETS = ("posterior", "h-likelihood", "conditional")
 # Among thousands of effects some pass the usual limit by chance.
 _MAX_EFFECT_RHAT = 1.1
 
@@ -66,7 +68,8 @@ def sample(
         ``"auto"``, ``"gibbs"``, ``"independence"``, ``"random-walk"`` or ``"hamiltonian"``.
         Mixed models and the h-likelihood take the first two and the last.
     target
-        ``"posterior"``; or ``"h-likelihood"``, which uses no priors.
+        ``"posterior"``; or, with no priors, ``"h-likelihood"`` or ``"conditional"``. The last is
+        for regression-scale models, given their configuration: see ``conditional_intervals``.
     theta
         How the h-likelihood treats the variance parameters. ``"adjusted"``, the default, fixes them
         by adjusted profiling and draws σ by its pivot. ``"adjusted-reml"`` and ``"reml"`` fix σ
@@ -117,7 +120,7 @@ def sample(
     require_any_model(model)
     if target not in TARGETS:
         raise unknown("target", target, TARGETS)
-    if theta is not None and target == "posterior":
+    if theta is not None and target != "h-likelihood":
         raise InputError("theta is for the h-likelihood; add target='h-likelihood', or remove it.")
     draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
@@ -151,15 +154,21 @@ def sample(
     with runner:
         run = _Run(store, method, course)
         fixed: Mapping[str, float] = {}
+        given = conditional_target(model) if target == "conditional" else None
         if target == "h-likelihood":
             attrs, fixed = _h_likelihood(model, "adjusted" if theta is None else theta, run)
-        elif model.random or model.dispersion is not None:
-            attrs = _mixed_posterior(model, run)
+        elif given:
+            attrs = _posterior(model, given.target, run) | {"priors": {}}
+        elif is_plain(model) and (model.dispersion is None or not model.family.is_normal):
+            attrs = _posterior(model, plain_posterior(model), run)
         else:
-            attrs = _posterior(model, run)
+            attrs = _mixed_posterior(model, run)
         diagnosis = _diagnose(dict(scalars(store.model, store.arrays)), store.arrays, method)
     about = {"formula": model.formula, "family": repr(model.family), "target": target}
-    return store.tree(_recorded(about | {"notes": model.notes} | attrs, diagnosis, course), fixed)
+    tree = store.tree(_recorded(about | {"notes": model.notes} | attrs, diagnosis, course), fixed)
+    if given:
+        add_pivots(tree, given)
+    return tree
 
 
 def _identity(model: object) -> dict[str, Any]:
@@ -200,9 +209,9 @@ class _Run(NamedTuple):
             raise InputError("There is nothing to sample and store; add a term, or fix less.")
 
 
-def _posterior(model: Model, run: _Run) -> dict[str, Any]:
+def _posterior(model: Model, posterior: Target, run: _Run) -> dict[str, Any]:
     store, method, course = run
-    posterior, runner = Target.posterior(model), course.runner
+    runner = course.runner
     store.begin(model)
     run.require_something()
     kernel, pilot, reason = selection.tune(posterior, method, runner)

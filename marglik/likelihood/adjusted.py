@@ -144,9 +144,10 @@ def sweep(h: HLikelihood, mode: Mode, direct: Direct, inverse: Floats, whole: bo
         for_effects = h.structure.transposed_times(curvature.entries, eta[None])[0]
         for_effects += direct.effects + 0.5 * variance * density.third
         for_coef = h.x @ eta if mode.joint else None
-        adjoint, coef_adjoint = curvature.solve(for_effects, for_coef)
+        moving = mode.observed or curvature
+        adjoint, coef_adjoint = moving.solve(for_effects, for_coef)
         move = curvature.predictor(adjoint, coef_adjoint if mode.joint else None)
-        eta -= rows.weight * move
+        eta -= moving.weights * move
         h.structure.add_products(rows.score, adjoint, entries)
         if dispersion is not None:
             dispersion += move * rows.score_rate

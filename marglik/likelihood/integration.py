@@ -91,8 +91,9 @@ def refine(found: Maximum, integration: Integration, restricted: bool, notes: li
     if not (ladder := node_ladder(h)):
         _note_thin_groups(found, notes)
         return found
-    # Nobody expects Laplace's answers for conjugate effects, so those get the accurate ones.
-    if (restricted or not h.conjugate) and _change(found, ladder[0])[0] < VISIBLE_BIAS:
+    # Nobody expects Laplace's answers for conjugate effects or heavy tails, so those get better.
+    is_usual = (restricted or not h.conjugate) and not h.model.family.has_many_modes
+    if is_usual and _change(found, ladder[0])[0] < VISIBLE_BIAS:
         return found
     for nodes, finer in pairwise(ladder):
         found = _climb_ladder(found, nodes, restricted)

@@ -133,6 +133,8 @@ class Mode:
         h, without the terms that are free of eta.
     last_step
         The Newton step in the effects and coefficients that was too small to take.
+    observed
+        The curvature that moves the mode, where ``curvature`` and ``rows`` have the expected one.
     """
 
     parameters: Floats
@@ -145,6 +147,7 @@ class Mode:
     curvature: Curvature
     value: float
     last_step: tuple[Floats, Floats] | None = None
+    observed: Curvature | None = None
 
     def as_start(self) -> "Mode":
         """Enough to start another search from; of very many rows it keeps none."""
@@ -252,10 +255,17 @@ class _Search:
                 if curvature.weights is not rows.weight:
                     break
                 last = None if stalled else (step, coef_step)
-                state = (self.log_dispersion, rows, density, curvature, value, last)
+                observed = None
+                if self.h.terms and self.h.conditional.has_erratic_curvature:
+                    rows = self.h.conditional.with_expected_curvature(rows, self.log_dispersion)
+                    observed = curvature
+                    curvature = Curvature(self.h, self.entries, rows.weight, density.weight)
+                state = (self.log_dispersion, rows, density, curvature, value, last, observed)
                 return Mode(self.parameters, self.joint, u, eta, *state)
+            near_saddle = curvature.weights is not rows.weight and gain < 0.01 and longest < 0.3
             curvature = rows = None  # type: ignore[assignment]  # On long data, most of the memory.
             share, previous_gain = reach / max(longest, reach), gain
+            share = max(share, 0.3 / longest) if near_saddle else share
             for _ in range(40):
                 trial_u, trial_eta = u + share * step, eta + (move if share == 1 else share * move)
                 rows, density, trial = self.evaluate(trial_u, trial_eta)

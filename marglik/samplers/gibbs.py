@@ -29,6 +29,8 @@ def obstacle(target: Density) -> str:
     family, weights = target.likelihood.family, target.likelihood.rows.weights
     if type(family) not in _SWEEPS:
         return f"the {family} family has no conjugate full conditionals"
+    if family.dispersion and not target.has_dispersion:
+        return "sigma is held"
     if target.dimension == target.has_dispersion:
         return "the model has no coefficients"
     if (weights % 1).any():

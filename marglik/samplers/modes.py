@@ -8,6 +8,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from marglik.errors import InputError
+from marglik.likelihood.higher.robust import RobustSurface
 from marglik.numerics.arrays import Floats
 from marglik.samplers.density import DIFFERENCE, Density
 from marglik.samplers.target import Target
@@ -73,14 +74,33 @@ def _regression_modes(target: Target) -> list[Mode]:
     first = climb(target, *_start(target, prior_weight=1e-6 if can_conflict else 1.0))
     if first is None and target.has_dispersion:
         first = _marginal_center(target)
-    if first is None:
-        return []
-    modes = [first]
-    if can_conflict:
-        for start in [_start(target, prior_weight=1e6), *_starts_in_spikes(target, first)]:
-            if found := climb(target, *start, known=modes):
-                modes.append(found)
+    modes, starts = [first] if first else [], _starts_among_outliers(target)
+    if first and can_conflict:
+        starts += [_start(target, prior_weight=1e6), *_starts_in_spikes(target, first)]
+    for start in starts:
+        if found := climb(target, *start, known=modes):
+            modes.append(found)
     return modes
+
+
+def _starts_among_outliers(target: Target) -> list[tuple[Floats, Floats]]:
+    """Heavy-tailed errors can give the likelihood itself several maxima."""
+    model = target.likelihood.model
+    if not model.family.has_many_modes or model.design.aliased or not model.coef_names:
+        return []
+    surface, coefs, starts = RobustSurface(model), target.prior.coefs, []
+    with np.errstate(all="ignore"):
+        found = surface.maxima
+    thetas = found.thetas[found.converged]
+    metric = block_diag(model.design.root, 1.0) * math.sqrt(model.response.weights.sum())
+    for coef, logs in zip(
+        surface.coefficients(thetas), surface.predictors(thetas).logs, strict=True
+    ):
+        root = metric * np.append(np.full(coefs, math.exp(-logs[0])), 1.0)[:, None]
+        turn, upper = np.linalg.qr(root @ target.basis)
+        factor = np.linalg.inv(upper)
+        starts.append((factor @ turn.T @ root @ (np.append(coef, logs[0]) - target.origin), factor))
+    return starts
 
 
 def mode_of_slice(target: Density, center: Floats, axes: Floats) -> Mode | None:
