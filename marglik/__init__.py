@@ -22,6 +22,7 @@ from marglik.interface.sampling import sample
 from marglik.interface.saving.files import load, save
 from marglik.interface.sensitivity import Sensitivity, sensitivity
 from marglik.interface.simulated_tests import BootstrapTest, LaplaceCheck
+from marglik.interface.structured_fit import StructuredFit
 from marglik.interface.study import Study
 from marglik.interface.tables import read_table
 from marglik.models import logpdf
@@ -89,6 +90,7 @@ __all__ = [
     "Profile",
     "ReliabilityWarning",
     "Sensitivity",
+    "StructuredFit",
     "StudentT",
     "Study",
     "__version__",

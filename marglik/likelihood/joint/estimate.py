@@ -158,8 +158,9 @@ def first_state(model: Latent, criterion: Laplace, start: Floats | None) -> Stat
         point = middle + scatter * rng.standard_normal(len(middle)) if scatter else middle
         if not math.isfinite(model.joint.log_density(point[None])[0]):
             continue
+        any_finite = True
         try:
-            any_finite, state = True, criterion(point)
+            state = criterion(point)
         except np.linalg.LinAlgError:
             continue
         if math.isfinite(state.value + state.gradient[criterion.outer].sum()):
