@@ -15,6 +15,7 @@ from marglik.interface.fit_results import Fit
 from marglik.interface.fitting import fit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.marginal_means import MarginalMeans
+from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.parameter_samples import Bootstrap, ParameterDraws, plot_uncertainty
 from marglik.interface.report import VERSION as __version__
 from marglik.interface.sampled import Draws, prior_predictive
@@ -28,6 +29,7 @@ from marglik.interface.tables import read_table
 from marglik.models import logpdf
 from marglik.models.custom import CustomModel, Parameter
 from marglik.models.model import Model
+from marglik.models.nonlinear import NonlinearModel
 from marglik.models.own_latent import LatentModel
 from marglik.models.priors import (
     JZS,
@@ -83,6 +85,8 @@ __all__ = [
     "Model",
     "ModelComparison",
     "MultivariateNormal",
+    "NonlinearFit",
+    "NonlinearModel",
     "Normal",
     "Parameter",
     "ParameterDraws",
