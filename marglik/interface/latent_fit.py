@@ -128,13 +128,20 @@ class LatentFit(Report):
         return Profile(JointPath(self.estimate, name, entries[name], self._range(name)))
 
     def confint(
-        self, names: str | Iterable[str] | None = None, level: float = 0.95, pivot: str = "r"
+        self,
+        names: str | Iterable[str] | None = None,
+        level: float = 0.95,
+        pivot: str = "r",
+        *,
+        continuity: bool = False,
     ) -> pd.DataFrame:
         """``lower`` and ``upper`` limits for these parameters, or for all; see ``Profile``."""
         chosen = (
             [names] if isinstance(names, str) else list(self._entries if names is None else names)
         )
-        limits = [self.profile(name).interval(level, pivot) for name in chosen]
+        limits = [
+            self.profile(name).interval(level, pivot, continuity=continuity) for name in chosen
+        ]
         return pd.DataFrame(limits, pd.Index(chosen), ["lower", "upper"])
 
     @property
