@@ -165,6 +165,10 @@ class FormulaLatent(Latent):
         """``changed(prior=FormulaPrior(latent, joints))`` sets other coefficients' priors."""
         return FormulaPrior(self)
 
+    @property
+    def prior_description(self) -> Mapping[str, str]:
+        return self.prior.description
+
     def log_prior(self, values: Mapping[str, Floats], count: int) -> Floats:
         return self.prior(values, count) + self.outcome.log_prior(self.model, values)
 

@@ -1,8 +1,9 @@
 """The prior of a formula model on the general engine, from the same parts as any model's."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from scipy.special import betaln, xlogy
@@ -76,8 +77,33 @@ class FormulaPrior:
         """Raise InputError if the posterior has no finite integral; for row families only."""
         require_proper_mixed_posterior(self.twins[0], self.joints[0], self._parts[0][2])
 
+    def improper_scales(self) -> dict[str, priors.LogScaleDensity]:
+        """The improper priors of the effects' standard deviations, by name."""
+        found = {
+            "sd {} {}".format(*effect): priors.LogScaleDensity(*row[:7])
+            for each, _, theta in self._parts
+            for effect, row in zip(_effects_of(each), theta.compiled.scales, strict=True)
+        }
+        return {name: density for name, density in found.items() if not density.proper}
+
+    def widened(self, effects: Set[tuple[str, str]], factor: float) -> Self:
+        """With the scale of the prior multiplied for these groups' and columns' effects."""
+        other = copy.copy(self)
+        other._parts = []
+        for each, joint, theta in self._parts:
+            scales = theta.compiled.scales.copy()
+            for row in np.flatnonzero([effect in effects for effect in _effects_of(each)]):
+                scales[row, :7] = priors.LogScaleDensity(*scales[row, :7]).shifted(np.log(factor))
+            wider = replace(theta, compiled=theta.compiled._replace(scales=scales))
+            other._parts.append((each, joint, wider))
+        return other
+
     def __call__(self, values: Mapping[str, Floats], count: int) -> Floats:
-        total = np.zeros(count)
+        return self.with_scale(values, count)[0]
+
+    def with_scale(self, values: Mapping[str, Floats], count: int) -> tuple[Floats, Floats]:
+        """The log prior, and the log scale of the first mean's coefficients' prior."""
+        total, log_scales = np.zeros(count), []
         for index, (each, joint, theta) in enumerate(self._parts):
             columns = []
             for effects in each.effects:
@@ -92,6 +118,7 @@ class FormulaPrior:
             out, roots = np.zeros((2, count)), np.zeros(theta.compiled.to_standard.shape)
             _theta_priors(theta.compiled, np.hstack([*columns, own]), roots, out)
             total += out[0]
+            log_scales.append(out[1])
             coef = values.get(each.coef, np.zeros((count, 0)))
             if joint is not None:
                 alone = replace(joint, dispersion=_FLAT)
@@ -104,7 +131,7 @@ class FormulaPrior:
             total += xlogy(eta - 1, share * (1 - share)) - betaln(eta, eta) - np.log(upper - lower)
         for name in self._dfs:
             total += logpdf.gamma(values[name] - 1, DF_PRIOR.shape, DF_PRIOR.rate)
-        return total
+        return total, log_scales[0]
 
     def _dispersion(
         self, values: Mapping[str, Floats], theta: ThetaPrior, count: int
@@ -121,6 +148,10 @@ class FormulaPrior:
 
 
 _FLAT = priors.LogScaleDensity()
+
+
+def _effects_of(predictor: Predictor) -> list[tuple[str, str]]:
+    return [(each.term.group, name) for each in predictor.effects for name in each.term.names]
 
 
 def _ranges(
