@@ -6,13 +6,17 @@ from typing import Any, overload
 from marglik.errors import InputError, ReliabilityWarning
 from marglik.interface.fit_results import Fit
 from marglik.interface.latent_fit import LatentFit
+from marglik.interface.nonlinear_fit import NonlinearFit, fit_nonlinear
 from marglik.interface.structured_fit import StructuredFit
 from marglik.likelihood.estimation import Settings, default_method, estimate
 from marglik.likelihood.joint.estimate import estimate_joint
 from marglik.models.latent import Latent
 from marglik.models.model import Model
+from marglik.models.nonlinear import NonlinearModel
 
 
+@overload
+def fit(model: NonlinearModel, method: str | None = ...) -> NonlinearFit: ...
 @overload
 def fit(model: Latent, *, integration: str = ...) -> LatentFit: ...
 @overload
@@ -75,7 +79,9 @@ def fit(
     (-871.81, {'(Intercept)': 24.74, 'days': 5.92})
     """
     result: Fit | LatentFit
-    if isinstance(model, Latent):
+    if isinstance(model, NonlinearModel):
+        result = fit_nonlinear(model, method, integration, overdispersion, coef_from)
+    elif isinstance(model, Latent):
         if method is not None or overdispersion is not None or coef_from != "joint":
             raise InputError(
                 "A LatentModel takes only integration=. For REML, declare the fixed effects random."
