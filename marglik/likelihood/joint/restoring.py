@@ -28,7 +28,10 @@ def restored_joint(
     entries = np.clip(entries, np.nextafter(lower, upper), np.nextafter(upper, lower))
     with calculating(model):
         criterion = criterion_of(model, "laplace" if integration == "exact" else integration)
-        search, state = Search(criterion, criterion.outer, warped(model)), criterion(model.point_of(entries))
+        search, state = (
+            Search(criterion, criterion.outer, warped(model)),
+            criterion(model.point_of(entries)),
+        )
         scales = search.scales(state)
         information = search.information(state, scales, search.information(state, scales))
     return JointEstimate(model, search, Summit(state, information, converged))

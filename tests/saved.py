@@ -1,0 +1,75 @@
+"""One small result of each kind. Run as a script, it writes the fixtures that are missing.
+
+A fixture is never written again: later versions must open it as it is.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+import marglik as ml
+from marglik.interface.report import jsonable
+
+FOLDER = Path(__file__).parent / "data" / "saved"
+FUNCTIONS = {"half": lambda x: x / 2}
+
+
+def data():
+    rng = np.random.default_rng(5)
+    g, x = np.arange(48) % 8, rng.normal(size=48).round(2)
+    y = (1 + x + rng.normal(size=8)[g] + rng.normal(size=48)).round(2)
+    labels = {"g": [f"00{k}" for k in g], "f": ["é", "b", "c"] * 16}
+    return {"y": y, "x": x, "count": rng.poisson(np.exp(y / 2)), "unused": y} | labels
+
+
+def plain(formula="y ~ x + f"):
+    return ml.Model(formula, data())
+
+
+def mixed():
+    priors = ml.Priors({"scale(x)": ml.Normal(0, 2)}, sd=ml.HalfNormal(1))
+    return ml.Model("y ~ scale(x) + f + (x | g)", data(), priors=priors)
+
+
+def counts():
+    return ml.Model("count ~ half(x) + (1 | g)", data(), "poisson", functions=FUNCTIONS)
+
+
+RESULTS = {
+    "fit": lambda: ml.fit(mixed()),
+    "fit_with_function": lambda: ml.fit(counts(), integration=7),
+    "draws": lambda: ml.Draws(plain(), ml.sample(plain(), 500, 2, seed=1)),
+    "bayes_factor": lambda: ml.bayes_factor(plain(), "f = 0", seed=1),
+    "evidence": lambda: ml.evidence(plain(), seed=1),
+    "comparison": lambda: ml.compare(plain(), seed=1),
+    "sensitivity": lambda: ml.sensitivity(plain(), "x = 0", scales=[0.5, 1, 2], seed=1),
+    "bootstrap": lambda: ml.fit(plain()).bootstrap(50, seed=1),
+    "parameter_draws": lambda: ml.fit(plain()).draw_parameters(200, seed=1),
+    "anova": lambda: ml.anova(ml.fit(plain("y ~ x")), ml.fit(plain())),
+    "bootstrap_test": lambda: ml.bootstrap_lrt(ml.fit(plain("y ~ x")), ml.fit(plain()), 99, seed=1),
+    "laplace_check": lambda: ml.fit(counts(), integration="laplace").check_laplace(30, seed=1),
+}
+_ATTRIBUTES = "log_bf01 log_evidence mcse estimates table p_value loglik parameters"
+
+
+def numbers(result):
+    """What a result says, as one list."""
+    parts = [getattr(result, name) for name in _ATTRIBUTES.split() if hasattr(result, name)]
+    if hasattr(result, "predict"):
+        parts.append(result.predict()[:3])
+    if isinstance(tree := getattr(result, "tree", result), xr.DataTree):
+        parts += [float(array.mean()) for array in tree["posterior"].data_vars.values()]
+    tables = [p.select_dtypes("number").astype(float)[:8] if np.ndim(p) == 2 else p for p in parts]
+    return np.concatenate([np.ravel(table) for table in tables])
+
+
+if __name__ == "__main__":
+    listing = FOLDER / "numbers.json"
+    known = json.loads(listing.read_text()) if listing.exists() else {}
+    for name in RESULTS.keys() - known.keys():
+        ml.save(result := RESULTS[name](), FOLDER / f"{name}.nc")
+        known[name] = jsonable(numbers(result))
+    lines = (f"{json.dumps(name)}: {json.dumps(known[name])}" for name in sorted(known))
+    listing.write_text("{\n" + ",\n".join(lines) + "\n}\n")
