@@ -34,7 +34,7 @@ def test_examples_run(page, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_headings(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-        linked = (page.parent / path if path else page).read_text("utf-8")
+        linked = (page.parent / path if path else page).read_text("utf-8", "replace")
         headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
         assert not anchor or anchor in anchors

@@ -7,8 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from marglik.errors import InputError
 from marglik.interface.fit_results import Fit
+from marglik.interface.latent_fit import LatentFit
 from marglik.interface.report import VERSION
 from marglik.interface.sampled import Draws
 from marglik.interface.saving import fits, models
@@ -107,6 +110,10 @@ def load(path: str | os.PathLike[str], *, functions: Functions | None = None) ->
         return _put_together(own.attrs["kind"], record, tree.drop_nodes(_GROUP))
     except InputError:
         raise
+    except np.linalg.LinAlgError as error:
+        raise InputError(
+            f"The model of {path} cannot be evaluated at its estimates. Pass the functions that it had."
+        ) from error
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(
             f"Cannot read {path}: it is damaged, or needs a later marglik ({error!r:.200})."
@@ -119,6 +126,8 @@ def _taken_apart(result: Any) -> tuple[str, dict[str, Any], "xr.DataTree | None"
 
     if isinstance(result, Fit):
         return "fit", fits.record_of(result), None
+    if isinstance(result, LatentFit):
+        return "joint_fit", fits.joint_record_of(result), None
     if isinstance(result, Draws):
         return "draws", {"model": models.record_of(result.model)}, result.tree
     if isinstance(result, xr.DataTree):
@@ -134,6 +143,8 @@ def _taken_apart(result: Any) -> tuple[str, dict[str, Any], "xr.DataTree | None"
 def _put_together(kind: str, record: dict[str, Any], tree: "xr.DataTree") -> Any:
     if kind == "fit":
         return fits.fit_from(record)
+    if kind == "joint_fit":
+        return fits.joint_fit_from(record)
     if kind == "draws":
         return Draws(models.model_from(record["model"]), tree)
     return tree if kind == "tree" else record["result"]

@@ -7,10 +7,23 @@ import pandas as pd
 
 from marglik.errors import InputError
 from marglik.models.model import Model
+from marglik.models.own_latent import LatentModel
+
+_CLASSES: dict[str, Any] = {"Model": Model, "LatentModel": LatentModel}
 
 
-def record_of(model: Model) -> dict[str, Any]:
-    """What ``model_from`` takes. It is tried at once, so that no file is written in vain."""
+def record_of(model: Model | LatentModel) -> dict[str, Any]:
+    """What ``model_from`` takes."""
+    if type(model) is LatentModel:
+        arguments = model.arguments | {"data": dict(model.data)}
+        return {"class": "LatentModel", "arguments": arguments, "response": None}
+    if type(model) is not Model:
+        raise InputError(f"Cannot save a {type(model).__name__}: a file cannot hold its code.")
+    return _formula_record(model)
+
+
+def _formula_record(model: Model) -> dict[str, Any]:
+    """It is tried at once, so that no file is written in vain."""
     coding = model.coding
     columns = {name: column.array for name, column in coding.columns.items()}
     arguments = model.arguments | {"priors": model.priors, "functions": dict(coding.functions)}
@@ -28,9 +41,9 @@ def record_of(model: Model) -> dict[str, Any]:
     return record
 
 
-def model_from(record: dict[str, Any]) -> Model:
+def model_from(record: dict[str, Any]) -> Any:
     """The model again. ``response`` is one that has replaced the data's own."""
-    model = Model(**record["arguments"])
+    model = _CLASSES[record["class"]](**record["arguments"])
     return model if record["response"] is None else model.with_response(record["response"])
 
 
