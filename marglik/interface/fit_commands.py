@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from cyclopts import Parameter
 
-from marglik.errors import ReliabilityWarning
+from marglik.errors import InputError, ReliabilityWarning
 from marglik.interface import fitting
 from marglik.interface.fit_comparison import anova
 from marglik.interface.fit_profile import normal_quantile
@@ -26,6 +26,7 @@ from marglik.interface.options import (
 )
 from marglik.interface.report import Section, as_text
 from marglik.interface.saving.files import save
+from marglik.interface.small_sample_options import HigherOrder, Nonlinear
 
 
 @Parameter(name="*", group="Further results")
@@ -53,12 +54,14 @@ class Extras:
     sandwich: Repeated = None
     wald: Repeated = None
 
-    def tables(self, result: Fit) -> dict[str, pd.DataFrame]:
+    def tables(self, result: Fit, small: HigherOrder) -> dict[str, pd.DataFrame]:
         """The tables that were asked for, by their keys in the JSON."""
         tables = {}
         if self.profile:
             everything = self.profile == ["all"] and "all" not in result.coef.index
-            tables["profile"] = result.confint(None if everything else self.profile, self.level)
+            names = None if everything else self.profile
+            corrected = small.continuity and (small.pivot != "r" or not small.higher_order)
+            tables["profile"] = result.confint(names, self.level, small.pivot, continuity=corrected)
         if self.sandwich:
             errors = {kind: np.sqrt(np.diag(result.sandwich(kind))) for kind in self.sandwich}
             tables["sandwich_se"] = pd.DataFrame(errors, result.coef.index)
@@ -68,10 +71,12 @@ class Extras:
 
 
 _FILE, _MODEL, _EXTRAS = FileOptions(), ModelOptions(), Extras()
+_SMALL, _NONLINEAR = HigherOrder(), Nonlinear()
 _TITLES = {
     "profile": "Profile interval (ML)",
     "sandwich_se": "Sandwich errors",
     "wald": "Wald test",
+    "influence": "Row",
 }
 
 
@@ -89,6 +94,8 @@ def fit(
     as_json: AsJson = False,
     model: ModelOptions = _MODEL,
     extras: Extras = _EXTRAS,
+    small: HigherOrder = _SMALL,
+    nonlinear: Nonlinear = _NONLINEAR,
     file: FileOptions = _FILE,
 ) -> str:
     """Fit a model, with or without random effects, by h-likelihood.
@@ -116,10 +123,13 @@ def fit(
     """
     normal_quantile(extras.level)
     require_new_output(output)
+    small.check(bool(extras.profile), bool(nonlinear.start))
+    if nonlinear.start and (null or extras.effects or extras.sandwich or extras.wald):
+        raise InputError("With --start there is no --null, --effects, --sandwich or --wald.")
     table = file.read(data)
     choices: dict[str, Any] = {"overdispersion": overdispersion, "coef_from": coef_from}
     choices["integration"] = int(integration) if integration.isdecimal() else integration
-    full = model.build(formula, table)
+    full: Any = nonlinear.build(formula, table, model) or model.build(formula, table)
     result, comparison = fitting.fit(full, method, **choices), None
     if output is not None:
         save(result, output)
@@ -127,19 +137,27 @@ def fit(
         smaller = model.build_null(null, table, full)
         comparison = anova(fitting.fit(smaller, method, **choices), result)
     with warnings.catch_warnings(record=True, action="always", category=ReliabilityWarning) as seen:
-        tables = extras.tables(result)
-    doubts = [str(warning.message) for warning in seen]
+        tables, test = extras.tables(result, small), (small.at, extras.level)
+        tables |= {"influence": result.influence()} if nonlinear.influence else {}
+        profiles: dict[str, Any] = {
+            p.name: (p.to_dict if as_json else p.sections)(*test, continuity=small.continuity)
+            for p in small.profiles(result, extras.level)
+        }
+    doubts = list(dict.fromkeys(str(warning.message) for warning in seen))
     groups = result.random_sd if extras.effects else {}
     effects = {group: result.effect_intervals(group, extras.level) for group in groups}
     if as_json:
         shown = result.to_dict() | tables | {"warnings": [*result.warnings, *doubts]}
+        shown |= {"higher_order": profiles} if profiles else {}
         if comparison is not None:
             shown["anova"] = comparison.to_dict()
         if extras.effects:
             shown["effects"] = {g: t.reset_index().to_dict("records") for g, t in effects.items()}
         return to_json(shown)
     sections: list[Section] = result.sections()
-    sections += [table.map(number).rename_axis(_TITLES[key]) for key, table in tables.items()]
+    titles = _TITLES | ({"profile": f"Interval by {small.pivot}"} if small.pivot != "r" else {})
+    sections += [table.map(number).rename_axis(titles[key]) for key, table in tables.items()]
+    sections += [section for own in profiles.values() for section in own]
     for group, listed in effects.items():
         sections.append(listed.map(number).reset_index("term").rename_axis(group))
     sections += comparison.sections() if comparison else []

@@ -254,13 +254,20 @@ class Fit(Report, Resampling):
         return Profile(source._paths.path(source._named[name]))
 
     def confint(
-        self, names: str | Iterable[str] | None = None, level: float = 0.95, pivot: str = "r"
+        self,
+        names: str | Iterable[str] | None = None,
+        level: float = 0.95,
+        pivot: str = "r",
+        *,
+        continuity: bool = False,
     ) -> pd.DataFrame:
         """``lower`` and ``upper`` limits for these parameters, or for all; see ``Profile``."""
         if names is None:
             names = list(self._named)[: -1 if self._is_quasi else None]
         chosen = [names] if isinstance(names, str) else list(names)
-        limits = [self.profile(name).interval(level, pivot) for name in chosen]
+        limits = [
+            self.profile(name).interval(level, pivot, continuity=continuity) for name in chosen
+        ]
         return pd.DataFrame(limits, pd.Index(chosen), ["lower", "upper"])
 
     def to_dict(self) -> dict[str, Any]:

@@ -108,7 +108,7 @@ def _random(fit: "Fit") -> Section:
             shown = " ".join(f"{c:5.2f}" if c and c == c else " " * 5 for c in correlations[j, :j])
             labels.append("" if j else group)
             rows.append([name, number(sd**2), number(sd), shown.rstrip()])
-    if not math.isnan(fit.sigma):
+    if fit.model.family.is_normal and not math.isnan(fit.sigma):
         labels.append("Residual")
         rows.append(["", number(fit.sigma**2), number(fit.sigma), ""])
     index = pd.Index(labels, name="Random effects")
@@ -129,6 +129,8 @@ def _fixed(fit: "Fit") -> Section:
 
 def _spread(fit: "Fit") -> list[Section]:
     h = fit.estimate.h
+    if fit.model.dispersion is not None and not len(h.d) and not math.isnan(fit.dispersion):
+        return [{"Held": f"{fit.model.family.dispersion} = {fit.dispersion:g}"}]
     if not len(h.d) or (h.conditional.quadratic and fit.model.dispersion is None):
         return []
     table = (

@@ -51,7 +51,7 @@ def draw(
             ax.plot(values, modified - modified.max(), "C3", label="modified profile")
         for limit in filter(math.isfinite, profile.interval(level)):
             ax.axvline(limit, **_GUIDE)
-        guides, label = [-0.5 * size**2], "profile log likelihood, less its maximum"
+        guides, label = [-0.5 * size**2], "relative log likelihood"
     elif kind == "adjustments":
         ax.plot(values, curve["r_inf"], "C0", label="information")
         ax.plot(values, curve["r_np"], "C3", label="nuisance")

@@ -36,7 +36,8 @@ class HeldTarget(Target):
 def is_plain(model: Model) -> bool:
     """Whether a ``Target`` can hold the model: no effects, and one dispersion for all rows."""
     design = model.dispersion
-    return not model.random and (design is None or not (design.names or np.ptp(design.offset)))
+    varies = design is not None and (design.names or np.ptp(design.offset))
+    return not (model.random or model.is_structured or varies)
 
 
 def plain_posterior(model: Model) -> Target:
@@ -64,8 +65,8 @@ def conditional_target(model: Model) -> Conditional:
     if model.family.dispersion != "sigma" or not is_plain(model):
         raise InputError(
             "Conditional sampling is for regression-scale models: gaussian, student_t, cauchy, "
-            "logistic, extreme-value or huber errors, with no random effects and no dispersion "
-            "formula. For other regressions, use pivot='rstar' in a profile."
+            "logistic, extreme-value or huber errors, with no random effects, censoring or "
+            "dispersion formula. For other regressions, use pivot='rstar' in a profile."
         )
     flat = model.with_priors(Priors(Flat()))
     if flat.coef_names != model.coef_names:

@@ -28,7 +28,11 @@ WITH_Q = ("rstar", "lugannani-rice", "rstar-frw")
 # information jumps, over a span on which the jumps do not show.
 _KNOTS, _KINKED_KNOTS = np.array([-0.2, -0.1, 0.1, 0.2]), np.array([-0.75, 0.75])
 _GRID = np.linspace(-3.5, 3.5, 29)
-_STENCIL, _KINKED_STENCIL = np.linspace(-0.1, 0.1, 5), np.linspace(-1.5, 1.5, 13)
+# Offsets about a maximum, and the matrix that fits a polynomial to the heights there.
+_STENCIL, _KINKED_STENCIL = (
+    (offsets, np.linalg.pinv(np.vander(offsets, terms, increasing=True)))
+    for offsets, terms in ((np.linspace(-0.1, 0.1, 5), 5), (np.linspace(-1.5, 1.5, 13), 3))
+)
 _NUDGE, _TOLERANCE = 1e-4, 5e-4
 _UNDEFINED = "q and r differ in sign, as between two maxima of the likelihood, so r* is undefined"
 
@@ -279,8 +283,7 @@ class HigherPath(Path):
     def modified_maximum(self) -> tuple[float, float]:
         """The maximum of the modified profile likelihood, and the error from its curvature."""
         is_kinked, heights = self.surface.family.is_kinked, self.grid.modified[-len(_GRID) :]
-        stencil, degree = (_KINKED_STENCIL, 2) if is_kinked else (_STENCIL, 4)
-        fitting = np.linalg.pinv(np.vander(stencil, degree + 1, increasing=True))
+        stencil, fitting = _KINKED_STENCIL if is_kinked else _STENCIL
         best = int(np.nan_to_num(heights, nan=-np.inf).argmax())
         t = float(_GRID[best])
         for _ in range(30):

@@ -45,14 +45,16 @@ class RobustSurface(LinearSurface):
         if not self.family.has_many_modes or self._is_unimodal:
             return first
         fits, sizes = self._elemental
-        middle = (len(self.x) + len(rest)) // 2
-        starts = self._with_scales(
-            fits, np.sort(sizes)[:, min(middle, len(rest) - 1)] + 1e-9 * scale
-        )
-        at = self.predictors(starts)
-        values = self.rows(at.eta, at.logs, bends=False)[VALUE].sum(axis=1)
         count = int(np.clip(_WORK / (len(rest) * (self.size**2 + 30)), 1, _CLIMBED))
-        return np.vstack([first, starts[np.unique(-values, return_index=True)[1][:count]]])
+        chosen, ordered = [], np.sort(sizes)
+        # A maximum at a small σ hugs a few rows, and a search from a large one passes it by.
+        for share in (0.1, 0.5)[not len(self.d) :]:
+            rank = min(len(self.x) + int(share * (len(rest) - len(self.x))), len(rest) - 1)
+            starts = self._with_scales(fits, share * 2 * ordered[:, rank] + 1e-9 * scale)
+            at = self.predictors(starts)
+            values = self.rows(at.eta, at.logs, bends=False)[VALUE].sum(axis=1)
+            chosen.append(starts[np.unique(-values, return_index=True)[1][:count]])
+        return np.vstack([first, *chosen[::-1]])
 
     @cached_property
     def _is_unimodal(self) -> bool:
