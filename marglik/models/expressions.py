@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from formulaic.transforms import TRANSFORMS
 
 from marglik.errors import InputError, unknown
 from marglik.models.columns import Values, as_factor
+from marglik.numerics.tracing.arrays import Traced
 
 type Functions = Mapping[str, Callable[..., Any]]
 
@@ -43,7 +44,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 def _numbers(values: Any) -> Any:
     if isinstance(values, pd.Categorical | str):
         raise TypeError("it needs numbers, and was given text")
-    return np.asarray(values, dtype=float)
+    return values if isinstance(values, Traced) else np.asarray(values, dtype=float)
 
 
 def _as_numeric(values: Any) -> Any:
@@ -245,8 +246,8 @@ class Expression:
             with np.errstate(all="ignore"):
                 value = self._walk(self._tree, columns, {**_FUNCTIONS, **functions})
                 value = getattr(value, "__wrapped__", value)
-                if isinstance(value, pd.Categorical):
-                    return value
+                if isinstance(value, pd.Categorical | Traced):
+                    return cast(Values, value)
                 array = np.asarray(value)
                 if array.dtype.kind in "OU" and array.ndim == 1:
                     return pd.Categorical(array)
