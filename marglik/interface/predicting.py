@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,9 @@ from marglik.prediction.simulation import Simulator, check_size, spread_over
 from marglik.prediction.source import Source
 from marglik.samplers.runner import Runner, whole_number
 
+if TYPE_CHECKING:
+    from marglik.prediction.structured import LatentSource
+
 type Column = str | ArrayLike | None
 type Chosen = Mapping[str, Any] | pd.DataFrame | ParameterSample | None
 
@@ -34,6 +37,11 @@ class Predicting(ABC):
     @property
     @abstractmethod
     def _source(self) -> Source: ...
+
+    @property
+    def _latent_source(self) -> "LatentSource | None":
+        """What serves in its place for a model of the general engine."""
+        return None
 
     def predict(
         self,
@@ -66,8 +74,8 @@ class Predicting(ABC):
             ``"confidence"`` for the mean, ``"prediction"`` for a future response, or None.
         uncertainty
             Any of ``"fixed"``, ``"random"``, ``"variances"`` and ``"noise"``. A fit counts the
-            first two by default, and the third too for ``"marginal"``; draws count all three.
-            A prediction interval adds the last.
+            first two by default, and the third too for ``"marginal"``; draws and a
+            ``StructuredFit`` count all three. A prediction interval adds the last.
         new_groups
             Whether a level that the model has not seen is a new group, and not an error.
         offset, trials, weights
@@ -90,9 +98,10 @@ class Predicting(ABC):
            estimate   se  lower  upper
         0     352.0  8.0  336.2  367.9
         """
-        source = self._source
+        source = self._latent_source or self._source
         normal_quantile(level)
-        request = Request.of(source, kind, scale, interval, level, uncertainty)
+        counts_all = source.uncertainty is None or not isinstance(source, Source)
+        request = Request.of(source.model, counts_all, kind, scale, interval, level, uncertainty)
         if request.kind.name in ("conditional", "observed"):
             source.require_effects()
         given = {"offset": offset, "trials": trials, "weights": weights}
@@ -104,6 +113,8 @@ class Predicting(ABC):
                 columns = dict.fromkeys(
                     names + ["mcse"] * (source.uncertainty is None), np.zeros(0)
                 )
+            elif not isinstance(source, Source):
+                columns = source.predict(rows.model, request, runner)
             elif source.uncertainty is None:
                 columns = predict_from_draws(source, rows.model, request, runner)
             else:
@@ -144,7 +155,8 @@ class Predicting(ABC):
         new_groups, offset, trials, weights
             As in ``predict``.
         """
-        source, count = self._source, whole_number("simulations", simulations, 1)
+        source = self._latent_source or self._source
+        count = whole_number("simulations", simulations, 1)
         given = {"offset": offset, "trials": trials, "weights": weights}
         rows = None
         if data is not None or any(value is not None for value in given.values()):
@@ -152,9 +164,12 @@ class Predicting(ABC):
             rows = new_rows(source.model, data, needs, given, allowed)
         check_size(count, len(source.model.rows) if rows is None else len(rows.index))
         with Runner(seed, workers, executor) as runner:
-            batch, order = simulation_plan(source, parameters, conditional, count, runner)
             model = source.model if rows is None else rows.model
-            responses = Simulator(model, source.noise, batch, order).run(runner)
+            if isinstance(source, Source):
+                batch, order = simulation_plan(source, parameters, conditional, count, runner)
+                responses = Simulator(model, source.noise, batch, order).run(runner)
+            else:
+                responses = source.simulate(model, count, parameters, conditional, runner)
         if rows is None:
             return responses
         return rows.scatter(responses)[:, source.model.rows if data is None else slice(None)]

@@ -6,30 +6,33 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import combinations
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
 from numpy.typing import ArrayLike
-from scipy import special
+from scipy import sparse, special
 
 from marglik.errors import InputError, ReliabilityWarning, unknown
 from marglik.interface import fit_tables, structured_summary
 from marglik.interface.fit_profile import normal_quantile
 from marglik.interface.latent_fit import LatentFit
+from marglik.interface.predicting import Predicting
 from marglik.interface.report import Section, jsonable
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
 from marglik.likelihood.structured import (
     conditional_variances,
-    degrees_of_freedom,
     estimate_structured,
+    inner_variances,
+    satterthwaite,
 )
 from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.numerics.arrays import Floats
+from marglik.prediction.structured import LatentSource
 
 _EXPORTED = (
     "method integration converged loglik aic bic n_parameters coef se coef_table sigma dispersion "
@@ -38,7 +41,7 @@ _EXPORTED = (
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class StructuredFit(LatentFit):
+class StructuredFit(LatentFit, Predicting):
     """A fit with correlated or heavy-tailed effects, or random variances; it reads as a ``Fit``."""
 
     model: Model
@@ -65,9 +68,22 @@ class StructuredFit(LatentFit):
 
     @cached_property
     def covariance(self) -> pd.DataFrame:
-        """The covariance of ``coef``."""
+        """The covariance of ``coef``, with each rho taken as known.
+
+        With normal errors and effects, so are the variances. ``covariance_matrix`` takes none so.
+        """
+        count = len(self.coef)
         with calculating(self._latent):
-            matrix = self.estimate.covariance(self._jacobian[: len(self.coef)], "dispersions")
+            if self.integration == "exact" or self.estimate.spread is None:
+                matrix = self.estimate.covariance(self._jacobian[:count], "dispersions")
+            else:
+                whole = self.covariance_matrix.to_numpy()
+                is_rho = [
+                    name.startswith(("ar1_rho", "car_rho")) for name, _ in self._entries.values()
+                ]
+                at = np.flatnonzero(is_rho & (whole.diagonal() > 0))
+                tied = np.linalg.solve(whole[np.ix_(at, at)], whole[at, :count])
+                matrix = whole[:count, :count] - whole[:count, at] @ tied
         return pd.DataFrame(matrix, self.coef.index, self.coef.index)
 
     @cached_property
@@ -245,7 +261,23 @@ class StructuredFit(LatentFit):
 
     def _degrees_of_freedom(self, contrasts: Floats) -> Floats:
         with calculating(self._latent):
-            return degrees_of_freedom(self.estimate, contrasts @ self._jacobian[: len(self.coef)])
+            forms = sparse.csr_array(contrasts) @ self._jacobian[: len(self.coef)]
+            variances = partial(inner_variances, self.estimate, jacobian=forms)
+            return satterthwaite(self.estimate, variances, len(contrasts))
+
+    @cached_property
+    def _latent_source(self) -> LatentSource:
+        return LatentSource(self._latent, self.estimate.state.point[None], self.estimate)
+
+    @property
+    def _source(self) -> NoReturn:
+        raise InputError(
+            "This is for fits with independent effects. Use predict on a grid of rows."
+        )
+
+    def _range(self, entry: str) -> tuple[float, float] | None:
+        kind = self._entries.get(entry, ("",))[0].partition("_")[0]
+        return {"sd": (0.0, math.inf), "corr": (-1.0, 1.0)}.get(kind)
 
     def _simulator(self) -> Callable[[Generator], Latent]:
         values = self._latent.values_at(self.estimate.state.point)

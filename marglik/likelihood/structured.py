@@ -1,5 +1,6 @@
 """Fitting a formula model on the general engine."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy import sparse
 from marglik.errors import InputError
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import JointEstimate, estimate_joint
+from marglik.likelihood.joint.laplace import State
 from marglik.models.model import Model
 from marglik.models.priors import Priors
 from marglik.models.structured.formula_latent import FormulaLatent
@@ -49,17 +51,24 @@ def conditional_variances(estimate: JointEstimate, jacobian: Any) -> Floats:
     return factor.variances(jacobian[:, effects])
 
 
-def degrees_of_freedom(estimate: JointEstimate, jacobian: Any) -> Floats:
-    """Satterthwaite's, in a model with a sigma whose coefficients are found with the effects."""
-    latent, state, inner = estimate.model, estimate.state, estimate.criterion.inner
+def inner_variances(estimate: JointEstimate, state: State, jacobian: Any) -> Floats:
+    """Those of quantities at a state, from what is found at its peak: effects and coefficients."""
+    assert state.factor is not None
+    return state.factor.variances(sparse.csr_array(jacobian)[:, estimate.criterion.inner])
+
+
+def satterthwaite(
+    estimate: JointEstimate, variances: Callable[[State], Floats], count: int
+) -> Floats:
+    """The df of these variances; infinite unless a sigma's coefficients are found at the peak."""
+    latent, state = estimate.model, estimate.state
     assert isinstance(latent, FormulaLatent)
     is_inner = set(latent.coefficients) <= {*latent.random, *latent.profiled}
     spread = estimate.spread if is_inner and latent.model.family.dispersion == "sigma" else None
     if spread is None or state.factor is None:
-        return np.full(jacobian.shape[0], np.inf)
-    forms = sparse.csr_array(jacobian)[:, inner]
-    own, squares = state.factor.variances(forms), np.zeros(forms.shape[0])
+        return np.full(count, np.inf)
+    own, squares = variances(state), np.zeros(count)
     for direction in spread:
-        factor: Any = estimate.criterion(state.point + STEP * direction).factor
-        squares += ((factor.variances(forms) / own - 1) / STEP) ** 2
+        moved = estimate.criterion(state.point + STEP * direction)
+        squares += ((variances(moved) / own - 1) / STEP) ** 2
     return np.where(squares > 1e-7, np.maximum(2 / squares, 1.0), np.inf)

@@ -321,7 +321,8 @@ class Coder:
         elif term.bar is None and self.is_own:  # The effect of each observation.
             places = match(self.rows + 1, grouping.keys[0])
             codes = np.where(places < 0, codes, places)
-        return replace(term, grouping=replace(grouping, codes=codes, unseen=unseen), design=design)
+        field = term.field.extended(grouping.keys, unseen) if term.field and unseen else term.field
+        return replace(term, grouping=replace(grouping, codes=codes), design=design, field=field)
 
     def _levels(
         self, term: RandomTerm, bar: Bar, new_groups: bool

@@ -34,14 +34,11 @@ class Grouping:
         The level of each row.
     keys
         For each column, its value at each level.
-    unseen
-        In new rows, the same for the levels that are new.
     """
 
     name: str
     codes: Integers
     keys: tuple[np.ndarray, ...]
-    unseen: tuple[np.ndarray, ...] = ()
 
     @classmethod
     def crossing(cls, name: str, columns: Sequence[Levels]) -> "Grouping":

@@ -69,10 +69,15 @@ def _block(
         if varied is not None:
             link = request.kind(rows, varied)
         values = _outcomes(varied or drawn, link, request, rows, rng)
-        method = "inverted_cdf" if request.has_noise and not rows.family.continuous else "linear"
-        tails = [(1 - request.level) / 2, (1 + request.level) / 2]
-        lower, upper = np.quantile(values, tails, axis=0, method=method)  # type: ignore[call-overload]
-        return estimate | {"se": values.std(axis=0), "lower": lower, "upper": upper} | error
+        return estimate | summarised(values, request, rows) | error
+
+
+def summarised(values: Floats, request: Request, rows: Model) -> dict[str, Floats]:
+    """``se``, ``lower`` and ``upper`` of each column of simulated values."""
+    method = "inverted_cdf" if request.has_noise and not rows.family.continuous else "linear"
+    tails = [(1 - request.level) / 2, (1 + request.level) / 2]
+    lower, upper = np.quantile(values, tails, axis=0, method=method)  # type: ignore[call-overload]
+    return {"se": values.std(axis=0), "lower": lower, "upper": upper}
 
 
 def _outcomes(

@@ -50,9 +50,9 @@ class Kind:
     """
 
     def __init__(self, name: str, model: Model) -> None:
-        self.name = name if model.random else "population"
+        self.name = name if model.terms else "population"
         self.levels: Integers = np.zeros((0, 1), np.int64)
-        if self.name == "observed":
+        if self.name == "observed" and model.random:
             self.levels = np.unique([term.grouping.codes for term in model.random], axis=1)
         has_slopes = any(term.design.spread.any() for term in model.random)
         #: Whether each group has the same share in the average of every row.

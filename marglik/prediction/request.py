@@ -4,12 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+from scipy import special
+
 from marglik.errors import InputError, unknown
 from marglik.models.model import Model
 from marglik.models.new_rows import Needs
 from marglik.numerics.arrays import Floats
 from marglik.prediction.kinds import KINDS, Kind
-from marglik.prediction.source import Source
+from marglik.prediction.spread import Predictive
 
 SCALES = ("response", "link", "count")
 INTERVALS = ("confidence", "prediction", "none")
@@ -28,14 +31,15 @@ class Request:
     @classmethod
     def of(
         cls,
-        source: Source,
+        model: Model,
+        counts_all: bool,
         kind: str,
         scale: str,
         interval: str | None,
         level: float,
         uncertainty: str | Iterable[str] | None,
     ) -> Self:
-        """Check the choices, and fill in the defaults."""
+        """Check the choices, and fill in the defaults, which may count all uncertainties."""
         interval = "none" if interval is None else interval
         for name, given, known in (
             ("kind", kind, KINDS),
@@ -45,19 +49,19 @@ class Request:
             if not isinstance(given, str) or given not in known:
                 raise unknown(name, given, known)
         if uncertainty is None:
-            has_all = source.uncertainty is None or kind == "marginal"
+            has_all = counts_all or kind == "marginal"
             uncertainty = UNCERTAINTIES[: 2 + has_all]
         counted = [uncertainty] if isinstance(uncertainty, str) else list(uncertainty)
         for name in counted:
             if name not in UNCERTAINTIES:
                 raise unknown("uncertainty", name, UNCERTAINTIES)
         counted = [] if interval == "none" else counted + ["noise"] * (interval == "prediction")
-        if "noise" in counted and scale == "link" and source.model.family.link != "identity":
+        if "noise" in counted and scale == "link" and model.family.link != "identity":
             raise InputError(
                 "A future response has no value on the link scale. Use scale='response', or "
                 "interval='confidence'."
             )
-        return cls(Kind(kind, source.model), scale, level, frozenset(counted))
+        return cls(Kind(kind, model), scale, level, frozenset(counted))
 
     @property
     def has_noise(self) -> bool:
@@ -77,3 +81,21 @@ class Request:
     def units(self, rows: Model) -> Floats | float:
         """The trials that a mean on this scale is for."""
         return rows.response.trials if self.scale == "count" else 1.0
+
+    def limits(
+        self, future: Predictive, rows: Model, df: Floats, is_normal: bool
+    ) -> dict[str, Floats]:
+        """A fit's ``se``, ``lower`` and ``upper``, with Student's t for ``df`` that are finite."""
+        link, family = future.eta, rows.family
+        chance = np.full(len(link), (1 - self.level) / 2)
+        score = -special.stdtrit(df, chance) if np.isfinite(df).any() else -special.ndtri(chance)
+        if not self.has_noise:
+            slope = 1.0 if self.scale == "link" else family.mean_slope(link) * self.units(rows)
+            ends = [self.shown(rows, link + future.spread.at(side * score)) for side in (-1, 1)]
+            return {"se": slope * np.sqrt(future.spread.total), "lower": ends[0], "upper": ends[1]}
+        if is_normal:
+            se = np.sqrt(future.spread.total + future.link_variance(link))
+            return {"se": se, "lower": link - score * se, "upper": link + score * se}
+        ends = [future.quantile(special.ndtr(z), z) for z in (-score.clip(0, 6), score.clip(0, 6))]
+        trials = 1.0 if self.scale == "count" else rows.response.trials
+        return {"se": future.sd() / trials, "lower": ends[0] / trials, "upper": ends[1] / trials}

@@ -1,6 +1,7 @@
 """How standardised effects are correlated across levels: in time, on a graph, or as given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -11,7 +12,7 @@ from scipy import sparse
 
 from marglik.models import logpdf
 from marglik.models.custom import Parameter
-from marglik.numerics.arrays import Floats, Integers
+from marglik.numerics.arrays import Flags, Floats, Integers
 from marglik.numerics.vector import LOG_2PI
 
 _DENSE_SPECTRUM = 300
@@ -37,6 +38,10 @@ class Field(ABC):
     def unshown(self, rho: float) -> float:
         """The inverse of ``shown``."""
         return rho
+
+    def extended(self, keys: Sequence[np.ndarray], unseen: Sequence[np.ndarray]) -> Self:
+        """With the ``unseen`` levels after those of ``keys``, if it can have more."""
+        return self
 
     @abstractmethod
     def log_density(self, u: Any, rho: Any) -> Any: ...
@@ -64,12 +69,15 @@ class Series(Field):
         Each entry's series and time.
     step
         In continuous time, the gap at which the correlation is ``rho``; None in whole steps.
+    known
+        How many of the entries the data have, if the last are new.
     """
 
     parameter = "ar1_rho"
     owners: Integers
     times: Floats
     step: float | None = None
+    known: int | None = None
 
     @classmethod
     def of(cls, owners: Integers, times: Floats) -> Self:
@@ -137,18 +145,26 @@ class Series(Field):
     def variances(self, rho: float) -> Floats:
         return np.ones(len(self.times))
 
-    def bridged(self, u: Any, rho: Any, known: int) -> tuple[Any, Any]:
-        """The mean and variance of every entry, given ``u`` at the first ``known`` of them."""
-        count, order, sides = len(self.times), self.order, []
+    @cached_property
+    def _nearest(self) -> list[tuple[Integers, Floats, Flags]]:
+        """On each side of each entry: the next known one, the gap, and whether it has one."""
+        count, order, known, sides = len(self.times), self.order, self.known or 0, []
         for way in (order, order[::-1]):
             last = np.maximum.accumulate(np.where(way < known, np.arange(count), -1))
             near = np.zeros(count, int)
             near[way] = np.where(last < 0, -1, way[last])
             is_tied = (near >= 0) & (self.owners[near] == self.owners) & (near != np.arange(count))
             gaps = np.where(is_tied, _apart(self.times, self.times[near]), self.step or 1.0)
-            sides.append((u[near.clip(0)], self.correlation(rho, gaps) * is_tied))
-        (before, a), (after, b) = sides
-        is_known, joint = np.arange(count) < known, 1 - np.square(a * b)
+            sides.append((near.clip(0), gaps, is_tied))
+        return sides
+
+    def bridged(self, u: Any, rho: Any, at: Integers) -> tuple[Any, Any]:
+        """The mean and variance of the entries ``at``, given ``u`` at the known ones."""
+        (before, a), (after, b) = (
+            (u[near[at]], self.correlation(rho, gaps[at]) * is_tied[at])
+            for near, gaps, is_tied in self._nearest
+        )
+        is_known, joint = at < (self.known or 0), 1 - np.square(a * b)
         mean = (a * (1 - b * b) * before + b * (1 - a * a) * after) / joint
         return mean + is_known * before, (1 - a * a) * (1 - b * b) / joint * ~is_known
 

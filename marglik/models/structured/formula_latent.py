@@ -104,8 +104,12 @@ class FormulaLatent(Latent):
     ) -> Given:
         """The predictors in the model's own rows, or in those of ``new_rows``."""
         rows, values = rows or self.model, {**values, **self.model.held}
-        logs = np.log(values[self.scale]) if self.scale else self.dispersion(values, rows, standard)
+        logs = self.log_dispersion(values, rows, standard)
         return Given(rows, values, [mean(values, rows, standard) for mean in self.means], logs)
+
+    def log_dispersion(self, values: Values, rows: Model, standard: Standard) -> Any:
+        """One number, or one for each row."""
+        return np.log(values[self.scale]) if self.scale else self.dispersion(values, rows, standard)
 
     def log_density(self, values: Values) -> Any:
         return self.outcome.log_density(self.given(values)) + self.effects_log_density(values)

@@ -1,7 +1,7 @@
 """The response of a formula model on the general engine, given its predictors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from marglik.models.joint import Joint
 from marglik.models.latent import Values
 from marglik.models.model import Model
 from marglik.models.structured.predictor import Shown, scalar
-from marglik.models.structured.terms import correlated_draw
+from marglik.models.structured.terms import carried, correlated_draw
 from marglik.models.traced_family import family_log_density
 from marglik.numerics.arrays import Floats
 
@@ -86,6 +86,10 @@ class Outcome:
         """That of its parameters that are not random, with the batch as their first axis."""
         return 0.0
 
+    def future(self, given: Given, latent: "FormulaLatent") -> Given:
+        """What a further response depends on, given the data's own."""
+        return given
+
     def draw(self, given: Given, rng: Generator, latent: "FormulaLatent | None") -> Floats:
         """One response for each row; ``latent`` is given if it is conditional on the data."""
         rows = given.rows
@@ -120,9 +124,21 @@ class SerialErrors(Outcome):
         return scalar(self.rho, values, model.residual_series[1].shown)
 
     def draw(self, given: Given, rng: Generator, latent: "FormulaLatent | None") -> Floats:
-        """Rows at new times carry on from the data's errors, if conditional; others start anew."""
+        """If conditional, rows at new times carry on from the data's errors; others start anew."""
+        term, rho = given.rows.residual_series[0], given.values[self.rho]
+        errors, is_new = (
+            correlated_draw(term, None, rho, rng),
+            term.grouping.codes >= len(term.grouping),
+        )
+        if latent is not None and is_new.any():
+            past = self.errors(latent.given(given.values))
+            errors = np.where(is_new, correlated_draw(term, past, rho, rng), errors)
+        return np.asarray(given.etas[0] + np.exp(given.row_dispersions) * errors)
+
+    def future(self, given: Given, latent: "FormulaLatent") -> Given:
         term = given.rows.residual_series[0]
-        is_future = latent is not None and (term.grouping.codes >= len(term.grouping)).all()
-        past = self.errors(latent.given(given.values)) if latent and is_future else None
-        errors = correlated_draw(term, past, given.values[self.rho], rng)
-        return given.etas[0] + np.exp(given.row_dispersions) * errors
+        is_new = term.grouping.codes >= len(term.grouping)
+        mean, left = carried(term, self.errors(latent.given(given.values)), given.values[self.rho])
+        eta = given.etas[0] + np.exp(given.row_dispersions) * mean * is_new
+        logs = given.log_dispersion + 0.5 * np.log(np.where(is_new, left, 1.0))
+        return replace(given, etas=[eta], log_dispersion=logs)

@@ -14,33 +14,24 @@ from marglik.models.effects import Conjugate, StudentEffects
 from marglik.models.latent import Values
 from marglik.models.random_terms import RandomTerm
 from marglik.models.structured import student
-from marglik.models.structured.fields import Field
-from marglik.models.structured.times import Cells
+from marglik.models.structured.fields import Known, Series
 from marglik.numerics.arrays import Floats
 from marglik.numerics.tracing.functions import opaque
 from marglik.numerics.vector import LOG_2PI
 
 
-def field_on(term: RandomTerm) -> Field | None:
-    """A term's field, with any new times of its rows."""
-    if isinstance(term.field, Cells) and term.grouping.unseen:
-        return term.field.extended(term.grouping.keys, term.grouping.unseen)
-    return term.field
-
-
 def carried(term: RandomTerm, u: Any, rho: Any) -> tuple[Any, Any]:
     """Each row's standardised effect given those of the known levels: its mean and variance."""
-    codes, known, field = term.grouping.codes, len(term.grouping), field_on(term)
-    if isinstance(field, Cells) and term.grouping.unseen:
-        mean, variance = field.bridged(u, rho, known)
-        return mean[codes], variance[codes]
+    codes, known, field = term.grouping.codes, len(term.grouping), term.field
+    if isinstance(field, Series) and field.known:
+        return field.bridged(u, rho, codes)
     is_new = codes >= known
     return (u[codes.clip(max=known - 1)] * ~is_new if is_new.any() else u[codes]), is_new * 1.0
 
 
 def correlated_draw(term: RandomTerm, u: Floats | None, rho: float, rng: Generator) -> Floats:
     """A field's value in each row, given ``u`` at its known levels unless that is None."""
-    field, known = field_on(term), len(term.grouping)
+    field, known = term.field, len(term.grouping)
     assert field is not None
     drawn = field.draw(rho, rng)
     return drawn[term.grouping.codes] + (
@@ -154,15 +145,27 @@ class Effects:
         """w in each row; for a new level, its mean given the others."""
         return [carried(term, w, values.get(self.rho))[0] for w in self.standardised(values)]
 
+    def unknown(self, values: Values, term: RandomTerm) -> Floats:
+        """The variance of w in each row, given the known levels; on a map, the areas' mean."""
+        rho = values.get(self.rho, 0.0)
+        left: Floats = carried(term, values[self.u][0], rho)[1]
+        if isinstance(term.field, Known) and left.any():
+            return left * float(term.field.variances(rho).mean())
+        return left
+
+    def quantiles(self, values: Values, scores: Floats) -> Floats:
+        """Those of an independent w, at standard normal scores."""
+        scale = np.maximum(values[self.sds][:1], 1e-100)
+        return np.asarray(self.law(values).from_normal(scores, scale) / scale)
+
     def drawn(self, values: Values, term: RandomTerm, rng: Generator, held: bool) -> list[Floats]:
         """w in each row, drawn for the new levels and, unless they are ``held``, the known ones."""
-        codes, known, law = term.grouping.codes, len(term.grouping), self.law(values)
+        codes, known = term.grouping.codes, len(term.grouping)
         kept = self.standardised(values) if held else [None] * self.width
         if term.field is not None:
             return [correlated_draw(term, w, values.get(self.rho, 0.0), rng) for w in kept]
         scores = rng.standard_normal((self.width, max(int(codes.max(initial=0)) + 1, known)))
-        scale = np.maximum(values[self.sds][:1], 1e-100)
-        drawn = law.from_normal(scores, scale) / scale
+        drawn = self.quantiles(values, scores)
         if held:
             drawn[:, :known] = kept
         return list(drawn[:, codes])

@@ -46,7 +46,6 @@ class Cells(Series):
     clock: Clock = Clock("")
 
     def extended(self, keys: Sequence[np.ndarray], unseen: Sequence[np.ndarray]) -> Self:
-        """With the ``unseen`` levels after those of ``keys``."""
         times = self.clock(unseen[-1])
         if self.step is None:
             origin = self.times[0]
@@ -63,7 +62,9 @@ class Cells(Series):
             places = np.where(places < 0, len(labels) + np.arange(len(names)), places)
             columns.append(np.concatenate([codes, places[others]]))
         times = np.concatenate([self.times, times])
-        return replace(self, owners=_owners(columns, len(times)), times=times)
+        return replace(
+            self, owners=_owners(columns, len(times)), times=times, known=len(self.times)
+        )
 
 
 def _owners(columns: Sequence[np.ndarray], count: int) -> Integers:
@@ -103,4 +104,4 @@ def with_series(term: RandomTerm, coding: Coding, notes: list[str]) -> RandomTer
     if not len(series.links[2]) or not series.links[2].all():
         cause = "two labels for one time" if len(series.links[2]) else "only one time"
         raise InputError(f"The series of {term.group} have {cause}; correct or remove ar1().")
-    return replace(term, field=Cells(series.owners, series.times, series.step, clock))
+    return replace(term, field=Cells(series.owners, series.times, series.step, clock=clock))
