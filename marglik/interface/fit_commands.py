@@ -89,6 +89,7 @@ def fit(
     integration: str = "auto",
     overdispersion: str | None = None,
     coef_from: str = "joint",
+    solver: str = "auto",
     null: str | None = None,
     output: Path | None = None,
     as_json: AsJson = False,
@@ -112,6 +113,8 @@ def fit(
         auto, laplace, laplace2, or a number of quadrature nodes.
     overdispersion
         For binomial and poisson counts: observation, quasi or eql.
+    solver
+        For crossed grouping factors: auto, cholesky or iterative.
     coef_from
         Under reml: joint (the mode of h) or marginal (Lee and Nelder's).
     null
@@ -128,6 +131,7 @@ def fit(
         raise InputError("With --start there is no --null, --effects, --sandwich or --wald.")
     table = file.read(data)
     choices: dict[str, Any] = {"overdispersion": overdispersion, "coef_from": coef_from}
+    choices["solver"] = solver
     choices["integration"] = int(integration) if integration.isdecimal() else integration
     full: Any = nonlinear.build(formula, table, model) or model.build(formula, table)
     result, comparison = fitting.fit(full, method, **choices), None

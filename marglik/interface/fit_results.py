@@ -32,7 +32,7 @@ _SANDWICHES = {"marginal": marginal_sandwich, "h-likelihood": h_likelihood_sandw
 _EXPORTED = (
     "formula family link rows method integration converged loglik aic bic n_parameters "
     "conditional_loglik effective_df caic coef se coef_table sigma dispersion dispersion_coef "
-    "random_sd random_corr parameters on_boundary notes warnings version"
+    "random_sd random_corr parameters on_boundary loglik_error notes warnings version"
 )
 
 
@@ -71,6 +71,11 @@ class Fit(Report, Resampling):
     def loglik(self) -> float:
         """The maximised criterion, with every constant; NaN for a quasi-likelihood fit."""
         return math.nan if self._is_quasi else self.estimate.maximum.evaluation.value
+
+    @property
+    def loglik_error(self) -> float:
+        """The Monte Carlo error of ``loglik``: 0 unless the solver was the iterative one."""
+        return self.estimate.loglik_error
 
     @property
     def n_parameters(self) -> int:
