@@ -16,11 +16,14 @@ from marglik.models.custom import bounded, unbounded
 from marglik.models.families import Gaussian, Response
 from marglik.models.nonlinear import NonlinearModel
 from marglik.models.traced_joint import TracedJoint
-from marglik.numerics.arrays import Floats
+from marglik.numerics.arrays import Flags, Floats
 from marglik.numerics.tracing import functions
 from marglik.numerics.tracing.arrays import traced
 from marglik.numerics.tracing.programs import Program, second_derivatives
 from marglik.numerics.tracing.terms import Links, entries_of
+
+# A log or logit that has moved this far has run to its bound.
+_EDGE = 12.0
 
 
 class RowFunction:
@@ -74,6 +77,10 @@ class NonlinearSurface(Surface):
 
     def reach(self, thetas: Floats) -> Floats:
         return np.tile(self._reach, (len(thetas), 1))
+
+    def on_edge(self, thetas: Floats, free: Floats) -> Flags:
+        movable = warped(self.model) & (np.abs(free).max(axis=1, initial=0.0) > 1e-9)
+        return (np.abs(thetas - self._estimate)[:, movable] > _EDGE).any(axis=1)
 
     @cached_property
     def _reach(self) -> Floats:

@@ -35,6 +35,14 @@ _STENCIL, _KINKED_STENCIL = (
 )
 _NUDGE, _TOLERANCE = 1e-4, 5e-4
 _UNDEFINED = "q and r differ in sign, as between two maxima of the likelihood, so r* is undefined"
+_NO_CHANCE = "Lugannani and Rice's formula leaves [0, 1]; use r*"
+_AT_EDGE = "another parameter runs to the end of its range, where r stands in for r*"
+_AMBIGUOUS = (
+    "a second maximum is nearly as high, so these pivots may mislead; sample with "
+    "target='conditional' for exact intervals"
+)
+# In log likelihood.
+_NEARLY_AS_HIGH = 2.0
 
 
 class Point(NamedTuple):
@@ -62,6 +70,9 @@ class Sample:
         if drop.min() < -1e-3:
             path.doubt = ONLY_LOCAL
         self.r = np.copysign(np.sqrt(2 * np.where(found.converged, drop, np.nan).clip(0)), -t)
+        if path.is_ambiguous:
+            path.doubt = path.doubt or _AMBIGUOUS
+        self.at_edge = np.zeros(len(t), bool)
         self._adjustments: dict[type[Tangent], Adjustments] = {}
 
     def direct(self, kind: type[Tangent]) -> Adjustments:
@@ -87,8 +98,18 @@ class Sample:
             if near.any():
                 curves = self.path.near_estimate(kind)
                 table[:, near] = (np.vander(self.t[near], len(curves)) @ curves).T
+            edge = self.path.surface.on_edge(self.found.thetas, self.path.stations.axes[:, 1:])
+            table[:2, edge] = 0.0
+            self.at_edge = edge
             self._adjustments[kind] = Adjustments(*np.where(np.isfinite(table), table, np.nan))
         return self._adjustments[kind]
+
+    @property
+    def why_undefined(self) -> str:
+        """The cause of a pivot that is NaN."""
+        if not self.found.converged.all():
+            return NOT_CONVERGED
+        return _UNDEFINED if np.isnan(self.adjustments().whole).any() else _NO_CHANCE
 
     @property
     def modified(self) -> Floats:
@@ -112,9 +133,9 @@ class Sample:
         # The smaller tail is Φ(-|r|) + φ(r) (1/|q| - 1/|r|), taken in logs to keep its digits.
         side = np.copysign(1.0, r)
         mills = math.sqrt(math.pi / 2) * special.erfcx(np.abs(r) / math.sqrt(2))
-        share = (mills - side * whole * special.exprel(-whole * r)).clip(0)
+        share = mills - side * whole * special.exprel(-whole * r)
         log_tail = np.log(share) - 0.5 * (r * r + math.log(2 * math.pi))
-        return np.asarray(-side * special.ndtri_exp(log_tail.clip(None, 0)))
+        return np.where(np.abs(log_tail) < math.inf, -side * special.ndtri_exp(log_tail), math.nan)
 
 
 class HigherPath(Path):
@@ -139,6 +160,7 @@ class HigherPath(Path):
         self.default = FraserReidWu if has_sigma and not family.is_normal else Skovgaard
         self._knots = _KINKED_KNOTS if family.is_kinked else _KNOTS
         self.window = float(np.abs(self._knots).min())
+        self.is_ambiguous = surface.runner_up < _NEARLY_AS_HIGH
         self._tangents: dict[type[Tangent], Tangent] = {}
         self._curves: dict[type[Tangent], Floats] = {}
 
@@ -197,7 +219,9 @@ class HigherPath(Path):
             sample = self.sample(values)
             found = {pivot: sample.pivot(pivot) for pivot in others}
             if np.isnan(list(found.values())).any():
-                self.doubt = _UNDEFINED if sample.found.converged.all() else NOT_CONVERGED
+                self.doubt = sample.why_undefined
+            elif sample.at_edge.any():
+                self.doubt = _AT_EDGE
         for pivot in set(pivots) - set(others):
             centre, se = self._line(pivot)
             found[pivot] = (centre - values) / se
@@ -217,7 +241,7 @@ class HigherPath(Path):
                 search = self.search(size, side, first * self.stations.se, _TOLERANCE, peaks)
                 searches[j] = (search, next(search), side, origin)
             else:
-                self.doubt = _UNDEFINED
+                self.doubt = self._middle.why_undefined
         while searches:
             searches = self._round(searches, wanted, limits)
         return limits
@@ -239,6 +263,8 @@ class HigherPath(Path):
                 going[j] = (search, value, side, origin)
             except StopIteration as finished:
                 limits[j] = finished.value
+                if sample.at_edge[k] and wanted[j][0].name in WITH_Q:
+                    self.doubt = _AT_EDGE
         return going
 
     def _line(self, pivot: Pivot) -> tuple[float, float]:
@@ -284,8 +310,11 @@ class HigherPath(Path):
         """The maximum of the modified profile likelihood, and the error from its curvature."""
         is_kinked, heights = self.surface.family.is_kinked, self.grid.modified[-len(_GRID) :]
         stencil, fitting = _KINKED_STENCIL if is_kinked else _STENCIL
-        best = int(np.nan_to_num(heights, nan=-np.inf).argmax())
-        t = float(_GRID[best])
+        best = len(_GRID) // 2  # Climb, for far out C can vanish and give a false peak.
+        for side in (1, -1):
+            while 0 <= best + side < len(_GRID) and heights[best + side] > heights[best]:
+                best += side
+        t, longest = float(_GRID[best]), 2.0 if best in (0, len(_GRID) - 1) else 0.2
         for _ in range(30):
             terms = np.append(fitting @ Sample(self, t + stencil).modified, [0.0, 0.0]).tolist()
             _, slope, bend, third, fourth = terms[:5]
@@ -301,7 +330,7 @@ class HigherPath(Path):
                 if curvature < 0:
                     se = self.stations.se
                     return self.centre + (t + move) * se, se / math.sqrt(-curvature)
-            t += min(max(move, -2.0), 2.0)
+            t += min(max(move, -longest), longest)
         return math.nan, math.nan
 
 

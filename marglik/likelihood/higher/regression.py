@@ -10,7 +10,7 @@ from marglik.likelihood.estimation import Estimate, computing
 from marglik.likelihood.higher.ascent import Summits, ascend
 from marglik.likelihood.higher.path import HigherPath
 from marglik.likelihood.higher.robust import RobustSurface
-from marglik.likelihood.higher.surface import LinearSurface, Surface
+from marglik.likelihood.higher.surface import INFINITE_SHAPE, LinearSurface, Surface
 from marglik.likelihood.hlikelihood import spans
 from marglik.likelihood.parameters import Linear, Parameter
 from marglik.likelihood.paths import Path
@@ -20,8 +20,6 @@ from marglik.numerics.arrays import Floats
 
 #: The most nodes, over all rows, that Skovgaard's covariances may sum over.
 MAX_NODES = 5_000_000
-# Past this log shape, counts are Poisson or binomial in all but name.
-_INFINITE_SHAPE = math.log(1e6)
 
 
 class RegressionPath(HigherPath):
@@ -142,7 +140,7 @@ def is_regular(top: Summits) -> bool:
 
 def _has_infinite_shape(fit: Estimate) -> bool:
     logs = fit.maximum.mode.log_dispersion
-    return bool(len(fit.h.d) and not fit.h.model.family.continuous and logs.max() > _INFINITE_SHAPE)
+    return bool(len(fit.h.d) and not fit.h.model.family.continuous and logs.max() > INFINITE_SHAPE)
 
 
 def _unsuited(fit: Estimate) -> str:

@@ -94,6 +94,11 @@ class RobustSurface(LinearSurface):
                 kept.append(j)
         return found.take(np.array(kept))
 
+    @property
+    def runner_up(self) -> float:
+        values = [] if self._is_unimodal else self.maxima.value
+        return values[0] - values[1] if len(values) > 1 else math.inf
+
     def rivals(self, free: Floats) -> Floats:
         if (
             np.abs(free[self.coef]).max(initial=0.0)

@@ -4,6 +4,7 @@ Each row has two predictors: η, and the log s of its dispersion. Sums over rows
 form Σ JᵀMJ, where J is the Jacobian of a row's predictors and M is two by two.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,10 +15,12 @@ from marglik.likelihood.higher.rows import BENDS, SLOPES, VALUE, RowSlopes
 from marglik.likelihood.hlikelihood import whiten
 from marglik.models.families import Family, Response
 from marglik.models.model import Model
-from marglik.numerics.arrays import Floats
+from marglik.numerics.arrays import Flags, Floats
 
 #: The most numbers that one batch's work arrays should hold.
 CELLS = 2**21
+#: Past this log shape, counts are Poisson or binomial in all but name.
+INFINITE_SHAPE = math.log(1e6)
 
 
 class Predictors(NamedTuple):
@@ -76,6 +79,15 @@ class Surface(ABC):
         """Values of θ from which a search along these columns may reach another maximum."""
         return np.empty((0, self.size))
 
+    def on_edge(self, thetas: Floats, free: Floats) -> Flags:
+        """Whether a search along these columns has run to the end of a parameter's range."""
+        return np.zeros(len(thetas), bool)
+
+    @property
+    def runner_up(self) -> float:
+        """How far below the highest maximum the next one lies."""
+        return math.inf
+
     @property
     def batch(self) -> int:
         """How many θ to take at once."""
@@ -126,6 +138,11 @@ class LinearSurface(Surface):
         terms = self.rows(at.eta, at.logs)
         gradient, bends = self.total(at, terms[SLOPES]), self.cross(at, terms[BENDS], at)
         return Derivatives(terms[VALUE].sum(axis=1), gradient, -bends)
+
+    def on_edge(self, thetas: Floats, free: Floats) -> Flags:
+        if self.family.continuous or np.abs(free[self.spread]).max(initial=0.0) < 1e-9:
+            return super().on_edge(thetas, free)
+        return (thetas[:, self.spread] @ self.d + self.log_offset).max(axis=1) > INFINITE_SHAPE
 
     def coefficients(self, thetas: Floats) -> Floats:
         """The user's, on a surface with no ``axes``."""
