@@ -4,7 +4,7 @@ With the baseline profiled out, minus the Hessian is A - UᵀU. A is as sparse a
 and U has a row for each step: the mean of the design over its risk set.
 """
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.linalg import blas
 
 from marglik.errors import InputError
 from marglik.models.joint import Block, Expansion, Joint
-from marglik.models.risk_sets import RiskSets
+from marglik.models.risk_sets import Hazards, RiskSets
 from marglik.models.traced_joint import TracedJoint
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.downdated import DenseFactor, DowndatedFactor
@@ -25,52 +25,17 @@ _FEWEST_STEPS = 48
 _MOST_CELLS = 200_000_000
 
 
-class Hazards:
-    """The partial likelihood at each column of predictors.
-
-    Attributes
-    ----------
-    risks, totals
-        Each row's weighted risk, relative to exp(``shift``), and each step's sum of those.
-    """
-
-    def __init__(self, joint: "CoxJoint", eta: Floats) -> None:
-        self.sets, self.shift = joint.sets, eta.max(axis=0)
-        eta = eta - self.shift
-        self.risks = np.exp(eta) * joint.weights[:, None]
-        self.totals = self.sets.sums(self.risks)
-        self.value = joint.events @ eta - self.sets.counts @ np.log(self.totals)
-        self.value[~(self.totals.min(axis=0) > 1e-150)] = -np.inf
-
-    @cached_property
-    def jumps(self) -> Floats:
-        """The baseline hazard at each step."""
-        return self.sets.counts[:, None] / self.totals
-
-    @cached_property
-    def expected(self) -> Floats:
-        """Each row's cumulative hazard."""
-        return self.risks * self.sets.spread(self.jumps)
-
-    def bent(self, moves: Floats) -> Floats:
-        """Minus the Hessian in one column of predictors, times each column of ``moves``."""
-        means = self.sets.sums(self.risks * moves) / self.totals
-        return self.expected * moves - self.risks * self.sets.spread(self.jumps * means)
-
-
 class CoxJoint(Joint):
-    """``matrix @ point + offset`` is the predictor; ``events`` is a row's weight if it fails."""
+    """``matrix @ point + offset`` is the predictor."""
 
     def __init__(
         self,
         sets: RiskSets,
-        weights: Floats,
-        events: Floats,
         matrix: Any,
         offset: Floats,
         effects: TracedJoint,
     ) -> None:
-        self.sets, self.weights, self.events, self.effects = sets, weights, events, effects
+        self.sets, self.effects = sets, effects
         self.size, self.offset = effects.size, offset[:, None] - offset.mean()
         self.cost = effects.cost + 3e4 + 20.0 * len(offset) + 2.0 * matrix.nnz
         matrix = sparse.csr_array(matrix)
@@ -99,22 +64,22 @@ class CoxJoint(Joint):
     def hazards(self, point: Floats) -> Hazards:
         """The terms at one point; a criterion asks for those of its peak several times."""
         if (last := self._last) is None or last[0] != point.tobytes():
-            last = point.tobytes(), Hazards(self, self.moved(point[None]) + self.offset)
+            last = point.tobytes(), Hazards(self.sets, self.moved(point[None]) + self.offset)
             self._last = last
         return last[1]
 
     def log_density(self, points: Floats) -> Floats:
-        found = Hazards(self, self.moved(points) + self.offset)
+        found = Hazards(self.sets, self.moved(points) + self.offset)
         return found.value + self.effects.log_density(points)
 
     def slopes(self, points: Floats) -> tuple[Floats, Floats]:
-        found = Hazards(self, self.moved(points) + self.offset)
+        found = Hazards(self.sets, self.moved(points) + self.offset)
         values, gradients = self.effects.slopes(points)
         return found.value + values, self.scores(found) + gradients
 
     def scores(self, found: Hazards) -> Floats:
         """The gradients of the partial likelihood."""
-        return self.pulled(self.events[:, None] - found.expected)
+        return self.pulled(self.sets.events[:, None] - found.expected)
 
     def bend(self, point: Floats, directions: Floats, order: int = 1) -> Floats:
         if order != 1:
@@ -123,7 +88,7 @@ class CoxJoint(Joint):
         return self.effects.bend(point, directions) - self.pulled(bent)
 
     def held_bends(self, point: Floats, intercepts: Integers) -> list[Floats]:
-        """Derivatives 2 to 4 of h in each of one term's intercepts, with the baseline held fixed."""
+        """Derivatives 2 to 4 of h in each of one term's intercepts, at a fixed baseline."""
         ones, expected = np.zeros((1, self.size)), self.hazards(point).expected[:, 0]
         ones[0, intercepts] = 1.0
         own = (self.by_column @ expected)[intercepts]

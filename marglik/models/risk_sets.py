@@ -24,6 +24,8 @@ class RiskSets:
     ----------
     enter, leave, fails
         A row is at risk at the times from ``enter`` up to ``leave``, and may fail at the last.
+    weights, events
+        What a row counts for in a set, and as an event.
     times, strata
         Those of each event time.
     time, discount, counts
@@ -33,6 +35,8 @@ class RiskSets:
     enter: Integers
     leave: Integers
     fails: Flags
+    weights: Floats
+    events: Floats
     times: Floats
     strata: Integers
     time: Integers
@@ -40,9 +44,17 @@ class RiskSets:
     counts: Floats
 
     @classmethod
-    def of(cls, start: Floats, stop: Floats, events: Floats, strata: Integers, efron: bool) -> Self:
-        """The sets of rows at risk in (start, stop]; ``events`` is a row's weight if it fails."""
-        fails = events > 0
+    def of(
+        cls,
+        start: Floats,
+        stop: Floats,
+        status: Floats,
+        weights: Floats,
+        strata: Integers,
+        efron: bool,
+    ) -> Self:
+        """The sets of rows at risk in (start, stop]."""
+        fails, events = status > 0, status * weights
         distinct = np.unique(stop[fails])
         width = len(distinct) + 1
         first, last = (strata * width + distinct.searchsorted(t, "right") for t in (start, stop))
@@ -55,7 +67,8 @@ class RiskSets:
         discount = (np.arange(len(time)) - (tied.cumsum() - tied)[time]) / tied[time]
         enter, leave = (keys.searchsorted(key, "right") for key in (first, last))
         times = distinct[keys % width - 1]
-        return cls(enter, leave, fails, times, keys // width, time, discount, (totals / tied)[time])
+        rows = enter, leave, fails, weights, events
+        return cls(*rows, times, keys // width, time, discount, (totals / tied)[time])
 
     def thinned(self, most: int) -> "RiskSets":
         """About ``most`` of the steps, each counted for its neighbours too: a midpoint rule.
@@ -125,6 +138,39 @@ class RiskSets:
         out = np.zeros((self.changes.shape[0], values.shape[1]))
         _expose(self.opens, self.time, self.discount, np.ascontiguousarray(values), out)
         return out
+
+
+class Hazards:
+    """The partial likelihood at each column of predictors.
+
+    Attributes
+    ----------
+    risks, totals
+        Each row's weighted risk, relative to exp(``shift``), and each step's sum of those.
+    """
+
+    def __init__(self, sets: RiskSets, eta: Floats) -> None:
+        self.sets, self.shift = sets, eta.max(axis=0)
+        eta = eta - self.shift
+        self.risks = np.exp(eta) * sets.weights[:, None]
+        self.totals = self.sets.sums(self.risks)
+        self.value = sets.events @ eta - self.sets.counts @ np.log(self.totals)
+        self.value[~(self.totals.min(axis=0) > 1e-150)] = -np.inf
+
+    @cached_property
+    def jumps(self) -> Floats:
+        """The baseline hazard at each step."""
+        return self.sets.counts[:, None] / self.totals
+
+    @cached_property
+    def expected(self) -> Floats:
+        """Each row's cumulative hazard."""
+        return self.risks * self.sets.spread(self.jumps)
+
+    def bent(self, moves: Floats) -> Floats:
+        """Minus the Hessian in one column of predictors, times each column of ``moves``."""
+        means = self.sets.sums(self.risks * moves) / self.totals
+        return self.expected * moves - self.risks * self.sets.spread(self.jumps * means)
 
 
 @jit
