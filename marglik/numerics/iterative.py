@@ -64,12 +64,13 @@ def _conjugate_gradients(schur: Schur, sides: Floats) -> Floats:
 
 
 class _Lanczos:
-    """For each column v of ``starts``: a basis V from v, with A ≈ VTVᵀ, and the eigensystem of T."""
+    """For each column v of ``starts``: a basis V from v, with A ≈ VTVᵀ, and T's eigensystem."""
 
     def __init__(self, schur: Schur, starts: Floats) -> None:
         self.lengths = np.sqrt(_dots(starts, starts))
         self.basis = [starts / np.where(self.lengths > 0, self.lengths, 1.0)]
-        diagonal, beside = [], [np.zeros(starts.shape[1])]
+        diagonal: list[Floats] = []
+        beside = [np.zeros(starts.shape[1])]
         pivot, residual = np.ones((2, starts.shape[1]))
         while residual.max() > _LANCZOS_SOLVED:
             vector = self.basis[-1]
@@ -213,7 +214,7 @@ class IterativeFactor:
         """The Monte Carlo error of that."""
         return self._estimate.error
 
-    def selected_inverse(self, seed: None = None) -> Floats:
+    def selected_inverse(self, seed: Floats | None = None) -> Floats:
         """The gradient of that, which is an unbiased estimate of H⁻¹ on the pattern."""
         assert seed is None, "Only quadrature gives one, and it needs nested effects."
         return self._estimate.inverse
@@ -234,7 +235,8 @@ class IterativeFactor:
         # The scaling moves with S too: this is the reverse of its Cholesky factorisation.
         blocks = [np.eye(len(p[0])) - np.tril(p) - np.tril(p, -1).mT for p in pulls]
         inverse += schur.inverse_given(blocks)
-        return _Estimate(schur.log_pivots + values @ probes.weights, probes.error(values), inverse)
+        total = schur.log_pivots + float(values @ probes.weights)
+        return _Estimate(total, probes.error(values), inverse)
 
     def inverse_forms(self, index: Positions, entries: Floats) -> Floats:
         """aᵀH⁻¹a for each a with ``entries[:, i]`` at the ascending ``index[:, i]``.

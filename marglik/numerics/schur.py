@@ -190,7 +190,7 @@ def _invert_head(crossed: Crossed, values: Floats, inverse: Floats) -> None:
 
 @cache
 def _multiplier(lanes: int) -> Callable[[Crossed, Floats, Floats, Floats], None]:
-    """The loop that adds S times so many vectors; knowing their number, it keeps them in registers."""
+    """The loop that adds S times vectors. With their number fixed, they fit in registers."""
 
     def multiply(crossed: Crossed, values: Floats, vectors: Floats, products: Floats) -> None:
         start, rows, head = crossed.start, crossed.rows, crossed.head
@@ -263,7 +263,7 @@ def _add_products(crossed: Crossed, left: Floats, right: Floats, out: Floats) ->
 
 
 @inline
-def _take_block(crossed: Crossed, blocks: Floats, j: int, work: Floats) -> float:
+def _take_block(crossed: Crossed, blocks: Floats, j: np.int64, work: Floats) -> float:
     """The terms of the quadratic form that effect j starts; its place in ``work`` is cleared."""
     at, total = crossed.start[j], 0.0
     for b in range(1, crossed.left[j - crossed.head]):

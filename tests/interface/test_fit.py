@@ -76,7 +76,7 @@ def test_crossed_effects_refuse_quadrature_and_sizes_past_the_limits():
     with pytest.raises(ml.InputError, match="pairs of rows"):
         ml.fit(ml.Model("y ~ (1|a) + (1|b)", small, "poisson"), integration="laplace2")
     with pytest.raises(ml.InputError, match="crossed with one another"):
-        ml.fit(ml.Model("y ~ (1|a) + (1|b)", data, "poisson"))
+        ml.fit(ml.Model("y ~ (1|a) + (1|b)", data, "poisson"), solver="cholesky")
 
 
 def test_fits_of_different_rows_are_not_compared():
