@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
 
 from marglik.likelihood.estimation import computing, residual_df
 from marglik.likelihood.mode import Mode
@@ -111,7 +110,7 @@ class _Errors:
         return self.request.kind
 
     def columns(self) -> dict[str, Floats]:
-        request, rows, family, h = self.request, self.rows, self.rows.family, self.uncertainty.h
+        request, rows, h = self.request, self.rows, self.uncertainty.h
         parameters, counted = self.source.parameters, request.counted
         link = self.kind(rows, parameters)[0]
         covariance = self.uncertainty.covariance[h.coef, h.coef]
@@ -120,20 +119,7 @@ class _Errors:
         variance = self._estimation(self.uncertainty.estimate.final.mode, parameters, covariance)
         moved, df = self._through_variances(link, variance)
         future = self._future(parameters, link, variance + moved)
-        chance = np.full(len(link), (1 - request.level) / 2)
-        score = -special.stdtrit(df, chance) if np.isfinite(df).any() else -special.ndtri(chance)
-        if not request.has_noise:
-            slope = (
-                1.0 if request.scale == "link" else family.mean_slope(link) * request.units(rows)
-            )
-            ends = [request.shown(rows, link + future.spread.at(side * score)) for side in (-1, 1)]
-            return {"se": slope * np.sqrt(future.spread.total), "lower": ends[0], "upper": ends[1]}
-        if h.conditional.quadratic:
-            se = np.sqrt(future.spread.total + future.link_variance(link))
-            return {"se": se, "lower": link - score * se, "upper": link + score * se}
-        ends = [future.quantile(special.ndtr(z), z) for z in (-score.clip(0, 6), score.clip(0, 6))]
-        trials = 1.0 if request.scale == "count" else rows.response.trials
-        return {"se": future.sd() / trials, "lower": ends[0] / trials, "upper": ends[1] / trials}
+        return request.limits(future, rows, df, h.conditional.quadratic)
 
     def _future(self, parameters: Parameters, link: Floats, variance: Floats) -> Predictive:
         """The response, with the error in its linear predictor and the effects that are unknown."""
