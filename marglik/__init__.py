@@ -13,6 +13,7 @@ from marglik.interface.fit_comparison import Anova, anova
 from marglik.interface.fit_profile import Profile
 from marglik.interface.fit_results import Fit
 from marglik.interface.fitting import fit
+from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.marginal_means import MarginalMeans
 from marglik.interface.nonlinear_fit import NonlinearFit
@@ -74,6 +75,7 @@ __all__ = [
     "HalfCauchy",
     "HalfNormal",
     "HalfStudentT",
+    "IncompleteFit",
     "InputError",
     "InverseGamma",
     "Jeffreys",

@@ -176,6 +176,11 @@ class Latent(ABC):
             n: (flat.reshape(self._shown[n].shape), slope) for n, (flat, slope) in found.items()
         }
 
+    def jacobian(self, function: Callable[[Values], Any], point: Floats) -> tuple[Floats, Any]:
+        """The same for any function of the values, with its entries flat."""
+        array = traced(function(self.unpacked(functions.point(self.size))[0]))
+        return Program(entries_of(array)).jacobian(point)
+
     def scalar(self, name: str, j: int) -> Callable[[Floats], tuple[float, Floats]]:
         """What gives the flat entry j of one of those, and its gradient, at any point."""
         program = Program(entries_of(self._shown[name].taken(j)))

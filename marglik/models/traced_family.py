@@ -1,41 +1,98 @@
 """A family's log likelihood at traced predictors, from the same compiled terms as everywhere."""
 
+import ctypes
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numba import types
+from scipy import sparse, special
 
 from marglik.models import logpdf
-from marglik.models.families import Family, Gaussian, Response
+from marglik.models.families import Family, Response
+from marglik.numerics.arrays import Floats
 from marglik.numerics.jit import by_address
 from marglik.numerics.tracing.arrays import entrywise
 from marglik.numerics.tracing.graph import Routine
 from marglik.numerics.tracing.tape import CHUNK
 
 _ROUTINE = types.float64(types.intp, *[types.CPointer(types.float64)] * 5)
+_STEP = 0.025
 
 
 def family_log_density(
     family: Family, response: Response, eta: Any, log_dispersion: Any = 0.0
 ) -> Any:
     """The traced sum over rows; ``log_dispersion`` is one number, or one for each row."""
-    if isinstance(family, Gaussian):  # In the open, so that the engine sees that it is quadratic.
-        sd = np.exp(log_dispersion) / np.sqrt(response.weights)
-        return logpdf.normal(response.y, eta, sd).sum()
-    spread, rows = np.broadcast_to(log_dispersion, len(response.y)), family.rows(response)
+    return row_log_densities(family, response, eta, log_dispersion).sum()
+
+
+def row_log_densities(family: Family, response: Response, eta: Any, log_dispersion: Any) -> Any:
+    """Each row's part of that sum."""
+    if family.is_normal:  # In the open, so that the engine sees that it is quadratic.
+        return logpdf.normal(response.y, eta, np.exp(log_dispersion) / np.sqrt(response.weights))
+    count, rows = len(response.y), family.rows(response)
+    spread = np.broadcast_to(log_dispersion, count)
     given = eta[rows.source], spread[rows.source], rows.y, rows.trials
-    terms = entrywise(
-        "routine", *given, detail=_row_routine(family.row_term, family.curvature_term)[1]
+    routine = _row_routine(family.row_term, family.curvature_term)[1]
+    terms = entrywise("routine", *given, detail=routine) * rows.weights
+    if not np.array_equal(rows.source, own := np.arange(len(rows.source))) or len(own) != count:
+        terms = sparse.csr_array((np.ones(len(own)), (rows.source, own)), (count, len(own))) @ terms
+    if family.dispersion is not None:
+        _, y, trials, weights = family.shape_rows(response)
+        routine = _shape_routine(family.shape_term)[1]
+        terms += entrywise("routine", 0.0, spread, y, trials, detail=routine) * weights
+    return terms + family.data_term(response)
+
+
+def log_tail(
+    family: Family, upper: bool, y: Floats, trials: Floats, eta: Any, log_dispersion: Any
+) -> Any:
+    """The traced log of ``family.tail`` in each row."""
+    if family.is_normal:
+        return special.log_ndtr((eta - y if upper else y - eta) * np.exp(-log_dispersion))
+    routine = _tail_routine(family, family.name, upper)[1]
+    return entrywise("routine", eta, log_dispersion, y, trials, detail=routine)
+
+
+@cache
+def _tail_routine(family: Family, _name: str, upper: bool) -> tuple[Any, Routine]:
+    """SciPy's tails have no derivatives, so these are differences on a grid of high order."""
+    along, across = np.arange(-3.0, 4.0), np.arange(-2.0, 3.0) if family.dispersion else np.zeros(1)
+    orders = tuple((i, j) for i in range(4) for j in range(min(4 - i, len(across))))
+    first, second = (
+        np.linalg.inv(np.vander(grid, increasing=True))
+        * special.factorial(np.arange(len(grid)))[:, None]
+        for grid in (along, across)
     )
-    total = (terms * rows.weights).sum() + family.data_term(response).sum()
-    if family.dispersion is None:
-        return total
-    _, y, trials, weights = family.shape_rows(response)
-    shapes = entrywise(
-        "routine", 0.0, spread, y, trials, detail=_shape_routine(family.shape_term)[1]
-    )
-    return total + (shapes * weights).sum()
+    stencils = np.array([np.outer(first[i], second[j] / _STEP**j) for i, j in orders])
+
+    def fill(count: int, *pointers: Any) -> float:
+        eta, logs, y, trials = (np.ctypeslib.as_array(p, (count,)) for p in pointers[:4])
+        out = np.ctypeslib.as_array(pointers[4], (len(orders), CHUNK))[:, :count]
+        with np.errstate(all="ignore"):
+            step = _STEP * np.minimum(
+                link_scale(family, eta, trials, logs), np.inf if family.link == "identity" else 1.0
+            )
+            grid = np.broadcast_arrays(
+                y, eta + step * along[:, None, None], trials, logs + _STEP * across[:, None]
+            )
+            values = np.log(family.tail(grid[0], grid[1], grid[2], grid[3], upper))
+            out[:] = np.tensordot(stencils, values, 2) / step ** np.array(orders)[:, :1]
+        return 0.0
+
+    pointers = [ctypes.POINTER(ctypes.c_double)] * 5
+    callback = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_ssize_t, *pointers)(fill)
+    return callback, Routine(int(ctypes.cast(callback, ctypes.c_void_p).value or 0), orders)
+
+
+def link_scale(family: Family, eta: Any, trials: Floats, log_dispersion: Any) -> Any:
+    """The spread of one response on the predictor's scale; traced too, if it is continuous."""
+    if family.dispersion == "sigma":
+        return np.exp(log_dispersion)
+    if family.continuous:
+        return np.exp(-0.5 * log_dispersion)
+    return np.sqrt(family.variance(eta, trials, log_dispersion)) / (trials * family.mean_slope(eta))
 
 
 @cache

@@ -63,8 +63,8 @@ class _Held(Laplace):
 class JointPath(Path):
     """The path of entry j of a named array, which lies within ``limits`` if they are known.
 
-    Coefficients that REML integrated are first estimated by ML. A random entry is taken out of the
-    integral, which gives its predictive h-likelihood.
+    A random entry is taken out of the integral, which gives its predictive h-likelihood. For any
+    other, coefficients that REML integrated are first estimated by ML.
     """
 
     first_order = "they are for regressions of one predictor without random effects"
@@ -188,8 +188,8 @@ class JointPath(Path):
 def _with_outer(found: JointEstimate, label: str, used: Integers) -> JointEstimate:
     """The fit of a criterion in which the ``used`` coordinates are all outer ones."""
     model, criterion = found.model, found.criterion
-    integrated = np.setdiff1d(criterion.integrated, model.places(model.coefficients))
-    random = np.intersect1d(integrated, used)
+    effects = np.setdiff1d(criterion.integrated, model.places(model.coefficients))
+    random = np.intersect1d(effects, used)
     if not len(used) or (len(random) and len(used) > 1):
         raise InputError(
             f"{label} has no profile, since it is constant or joins several random effects. Use "
@@ -198,7 +198,7 @@ def _with_outer(found: JointEstimate, label: str, used: Integers) -> JointEstima
     if len(random) and found.on_boundary.any():
         raise InputError(_NO_DENSITY.format(label))
     profiled = criterion.profiled[: 0 if np.isin(used, criterion.profiled).any() else None]
-    integrated = np.setdiff1d(integrated, random)
+    integrated = np.setdiff1d(criterion.integrated, random) if len(random) else effects
     if len(integrated) + len(profiled) == len(criterion.inner):
         return found
     other = type(criterion)(criterion.joint, integrated, profiled)
