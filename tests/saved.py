@@ -7,13 +7,20 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 import marglik as ml
 from marglik.interface.report import jsonable
 
 FOLDER = Path(__file__).parent / "data" / "saved"
-FUNCTIONS = {"half": lambda x: x / 2}
+
+
+def log_density(mu, tau, u, y):
+    return ml.logpdf.normal(u, mu, tau).sum() + ml.logpdf.normal(y, u, 1.0).sum()
+
+
+FUNCTIONS = {"half": lambda x: x / 2, "log_density": log_density}
 
 
 def data():
@@ -34,10 +41,30 @@ def mixed():
 
 
 def counts():
-    return ml.Model("count ~ half(x) + (1 | g)", data(), "poisson", functions=FUNCTIONS)
+    return ml.Model(
+        "count ~ half(x) + (1 | g)", data(), "poisson", functions={"half": FUNCTIONS["half"]}
+    )
+
+
+def latent():
+    parameters = {"mu": None, "tau": (0, None), "u": ml.Parameter(shape=8)}
+    return ml.LatentModel(log_density, parameters, {"y": data()["y"].reshape(6, 8)}, random="u")
+
+
+def related():
+    labels = data()["g"][:8]
+    kinship = pd.DataFrame(0.5 ** abs(np.arange(8) - np.arange(8)[:, None]), labels, labels)
+    return ml.Model("y ~ x + (1 | g)", data(), covariance=kinship)
+
+
+def curve():
+    return ml.NonlinearModel("y ~ a + exp(b * x)", data(), {"a": 0, "b": ml.Parameter(0, 5)})
 
 
 RESULTS = {
+    "latent_fit": lambda: ml.fit(latent()),
+    "structured_fit": lambda: ml.fit(related()),
+    "nonlinear_fit": lambda: ml.fit(curve(), "reml"),
     "fit": lambda: ml.fit(mixed()),
     "fit_with_function": lambda: ml.fit(counts(), integration=7),
     "draws": lambda: ml.Draws(plain(), ml.sample(plain(), 500, 2, seed=1)),
@@ -57,7 +84,8 @@ _ATTRIBUTES = "log_bf01 log_evidence mcse estimates table p_value loglik paramet
 def numbers(result):
     """What a result says, as one list."""
     parts = [getattr(result, name) for name in _ATTRIBUTES.split() if hasattr(result, name)]
-    if hasattr(result, "predict"):
+    parts = [part for part in parts if not callable(part)]
+    if isinstance(result, ml.Fit | ml.Draws):
         parts.append(result.predict()[:3])
     if isinstance(tree := getattr(result, "tree", result), xr.DataTree):
         parts += [float(array.mean()) for array in tree["posterior"].data_vars.values()]

@@ -7,21 +7,25 @@ from scipy import special, stats
 import marglik as ml
 
 
-def test_each_factor_of_savage_dickey_matches_its_closed_form():
+@pytest.mark.parametrize(
+    "prior", [ml.Normal(0, [3, 5]), {"x": ml.Normal(0, 3), "z": ml.Normal(0, 5)}], ids=str
+)
+def test_each_factor_of_savage_dickey_matches_its_closed_form(prior):
     """With σ all but known, the evidence under any normal prior is a normal density."""
     rng = np.random.default_rng(1)
     x, z = rng.normal(size=(2, 30))
     data = {"y": (y := 0.3 * x + z + rng.normal(size=30)), "x": x, "z": z}
 
-    def model(terms, sds):
-        priors = ml.Priors(ml.Normal(0, sds), sigma=ml.LogNormal(0, 1e-4))
+    def model(terms, coef):
+        priors = ml.Priors(coef, sigma=ml.LogNormal(0, 1e-4))
         return ml.Model(f"y ~ 0 + {terms}", data, priors=priors)
 
     def log_evidence(sd_x, sd_z):
         covariance = np.eye(30) + sd_x**2 * np.outer(x, x) + sd_z**2 * np.outer(z, z)
         return stats.multivariate_normal(cov=covariance).logpdf(y)
 
-    result = ml.bayes_factor(model("x + z", [3, 5]), model("z", 2), method="savage-dickey", seed=1)
+    large, small = model("x + z", prior), model("z", ml.Normal(0, 2))
+    result = ml.bayes_factor(large, small, method="savage-dickey", seed=1)
     null, pseudo, full = log_evidence(0, 2), log_evidence(3, 2), log_evidence(3, 5)
     expected = {"log_density_ratio": null - pseudo, "log_correction": pseudo - full}
     assert result.parts == pytest.approx(expected, abs=4 * result.mcse)

@@ -21,8 +21,10 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import marglik as ml
+from marglik.interface.saving import fits
 from marglik.interface.saving.values import Reader, Writer
 from marglik.likelihood import estimation
+from marglik.likelihood.joint.search import Search
 from tests import mixed, saved, support, zoo
 
 NUMBERS = json.loads((saved.FOLDER / "numbers.json").read_text())
@@ -96,15 +98,54 @@ def test_each_setting_comes_back(again, options):
 def test_fits_on_a_boundary_or_with_a_far_origin(again):
     sleep = ml.datasets.load("sleepstudy").assign(day=lambda d: d["days"] + 2e5)
     flat = sleep.assign(x=np.random.default_rng(3).normal(1e4, 1, len(sleep)))
-    fits = [
+    found = [
         ml.fit(ml.Model("y ~ (1 | g)", mixed.table("s10_zero_variance"))),
         ml.fit(ml.Model("reaction ~ days + (x | subject)", flat)),
         ml.fit(ml.Model("y ~ treated", support.table("s07_separation"), "binomial")),
         ml.fit(ml.Model("reaction ~ day + (day | subject)", sleep)),
     ]
-    assert [fit.on_boundary for fit in fits] == [True, True, False, False]
-    for fit in fits:
+    assert [fit.on_boundary for fit in found] == [True, True, False, False]
+    for fit in found:
         assert_same_fit(again(fit), fit)
+
+
+GENERAL = {
+    "series": lambda: zoo.model("nested", residual_correlation="ar1(t | g)"),
+    "heavy": lambda: zoo.model("logit", random_distribution="student_t"),
+    "variances": lambda: ml.Model("normal ~ x + (x | g)", zoo.data(), dispersion="~ (1 | h)"),
+    "boundary": lambda: zoo.model("boundary", covariance=(sparse.eye_array(20), range(20))),
+    "related": saved.related,
+    "curve": saved.curve,
+    "latent": saved.latent,
+}
+
+
+@pytest.mark.parametrize("name", GENERAL)
+def test_each_fit_of_the_general_engine_comes_back_without_a_search(again, name, monkeypatch):
+    fit = ml.fit(GENERAL[name]())
+    monkeypatch.setattr(Search, "climb", None)
+    loaded = again(fit, functions=saved.FUNCTIONS)
+    assert (type(loaded), repr(loaded)) == (type(fit), repr(fit))
+    pd.testing.assert_frame_equal(loaded.parameters, fit.parameters, rtol=1e-5)
+
+
+@pytest.mark.parametrize("part", ["point", "information"])
+@pytest.mark.parametrize("change", [lambda array: array[1:], lambda array: 1.1 * array])
+def test_a_file_does_not_depend_on_the_engines_coordinates(again, monkeypatch, part, change):
+    fit = ml.fit(saved.related())
+    summit = fits.summit_of(fit.estimate)
+    monkeypatch.setattr(fits, "summit_of", lambda _: summit | {part: change(summit[part])})
+    assert_same_fit(again(fit), fit)
+
+
+def test_new_data_of_a_refit_are_saved_but_changed_arguments_are_refused(again):
+    y = saved.data()["y"][::-1]
+    refits = [ml.fit(model()).refit(y) for model in (saved.curve, saved.related)]
+    for fit in [*refits, ml.fit(saved.latent()).refit({"y": y.reshape(8, 6).T})]:
+        assert again(fit, functions=saved.FUNCTIONS).loglik == pytest.approx(fit.loglik)
+    refits[1].model.arguments["covariance"].iloc[0, 0] = 2.0
+    with pytest.raises(ml.InputError, match="no longer give it"):
+        again(refits[1])
 
 
 def test_a_new_process_prints_and_predicts_as_before(tmp_path):

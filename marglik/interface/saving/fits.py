@@ -2,16 +2,27 @@
 
 import math
 import warnings
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
 from marglik.errors import ReliabilityWarning
+from marglik.interface import fitting
 from marglik.interface.fit_results import Fit
 from marglik.interface.latent_fit import LatentFit
+from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.saving import models
+from marglik.interface.structured_fit import StructuredFit
 from marglik.likelihood.estimation import Settings
-from marglik.likelihood.joint.restoring import restored_joint, values_of
+from marglik.likelihood.joint.estimate import calculating
+from marglik.likelihood.joint.restoring import restored_joint, summit_of
 from marglik.likelihood.restoring import Found, found_by, restored
+from marglik.likelihood.structured import likelihood_of
+from marglik.models.latent import Latent
+from marglik.models.model import Model
+from marglik.models.nonlinear import NonlinearModel
 
 
 def record_of(fit: Fit) -> dict[str, Any]:
@@ -33,28 +44,63 @@ def fit_from(record: dict[str, Any]) -> Fit:
 
 
 def joint_record_of(fit: LatentFit) -> dict[str, Any]:
-    """What ``joint_fit_from`` takes."""
+    """What ``joint_fit_from`` takes. ``shortcut`` is in the engine's terms, and only saves time."""
+    model, method = models.record_of(fit.model), getattr(fit, "method", None)
+    point, latents = (
+        fit.estimate.state.point,
+        (fit.estimate.model, _unfitted(models.model_from(model), method)[1]),
+    )
+    with calculating(latents[0]):
+        then, now = (
+            each.joint.log_density(point[None]) if each.size == len(point) else math.nan
+            for each in latents
+        )
+    if not np.allclose(then, now, rtol=1e-10):
+        raise models.changed()
     return {
-        "model": models.record_of(fit.model),
-        "settings": {"integration": fit.integration},
-        "estimates": {"values": values_of(fit.estimate), "converged": fit.converged},
+        "model": model,
+        "settings": {"method": method, "integration": fit.integration},
+        "estimates": fit.parameters,
+        "converged": fit.converged,
+        "shortcut": summit_of(fit.estimate),
         "loglik": fit.loglik,
         "version": fit.version,
     }
 
 
 def joint_fit_from(record: dict[str, Any]) -> LatentFit:
-    """A fit of the general engine again, with no search."""
-    model = models.model_from(record["model"])
-    estimate = restored_joint(model, record["settings"]["integration"], **record["estimates"])
-    return _checked(LatentFit(model, estimate, record["version"]), record["loglik"])
+    """A fit of the general engine again; by a search only if ``shortcut`` no longer gives it."""
+    model, settings = models.model_from(record["model"]), record["settings"]
+    kind, latent = _unfitted(model, settings["method"])
+    rule = "auto" if settings["integration"] == "exact" else settings["integration"]
+    with suppress(KeyError, ValueError):
+        estimate = restored_joint(latent, rule, record["shortcut"], record["converged"])
+        fit = kind(model, estimate, record["version"])
+        saved = record["estimates"]
+        found = fit.parameters.loc[saved.index, saved.columns]
+        if _agree(record["loglik"], fit.loglik) and np.allclose(found, saved, 1e-5, 1e-12, True):
+            return fit
+    again = fitting.fit(model, settings["method"], integration=rule)
+    return _checked(replace(again, version=record["version"]), record["loglik"])
+
+
+def _unfitted(model: Any, method: str | None) -> tuple[type[LatentFit], Latent]:
+    """The class of a model's fit, and the density whose Laplace fit that is."""
+    if isinstance(model, Model):
+        return StructuredFit, likelihood_of(model, str(method))
+    kind = NonlinearFit if isinstance(model, NonlinearModel) else LatentFit
+    return kind, model.restricted() if method == "reml" else model
+
+
+def _agree(then: float, now: float) -> bool:
+    return math.isnan(then) or math.isclose(then, now, rel_tol=1e-8, abs_tol=1e-4)
 
 
 def _checked[F: Fit | LatentFit](fit: F, then: float) -> F:
     now = fit.loglik
-    if not (math.isnan(then) or math.isclose(then, now, rel_tol=1e-8, abs_tol=1e-4)):
+    if not _agree(then, now):
         warnings.warn(
-            f"The log likelihood at the saved estimates is {now:.4f}, but was {then:.4f}. Pass the "
+            f"The log likelihood is now {now:.4f}, but was {then:.4f} when it was saved. Pass the "
             "functions that the model had, or fit it again.",
             ReliabilityWarning,
             stacklevel=5,

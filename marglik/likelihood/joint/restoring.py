@@ -1,37 +1,25 @@
-"""The general engine's estimate made again from its values, without a search."""
+"""Where the general engine's search stopped, and the estimate made again from that."""
 
-from collections.abc import Mapping
-
-import numpy as np
+from typing import Any
 
 from marglik.likelihood.joint.estimate import JointEstimate, calculating, criterion_of, warped
 from marglik.likelihood.joint.search import Search, Summit
 from marglik.models.latent import Latent
-from marglik.numerics.arrays import Floats
 
 
-def values_of(estimate: JointEstimate) -> dict[str, Floats]:
-    """Every parameter, random or not, on its own scale."""
-    model = estimate.model
-    with calculating(model):
-        found = model.layout.split(model.entries(estimate.state.point[None]))
-    return {name: values[0, ...] for name, values in found.items()}
+def summit_of(estimate: JointEstimate) -> dict[str, Any]:
+    """It is in the engine's coordinates, which a later version is free to change."""
+    return {"point": estimate.state.point, "information": estimate.summit.information}
 
 
 def restored_joint(
-    model: Latent, integration: str, values: Mapping[str, Floats], converged: bool
+    model: Latent, integration: str, summit: dict[str, Any], converged: bool
 ) -> JointEstimate:
-    """The estimate at these values; only the information about them is computed."""
-    lower, upper = model.layout.lower, model.layout.upper
-    entries = np.concatenate([np.zeros(0), *(np.ravel(values[name]) for name in model.spans)])
-    # A value that has run to its bound may have been rounded onto it.
-    entries = np.clip(entries, np.nextafter(lower, upper), np.nextafter(upper, lower))
+    """The estimate at that summit; ``ValueError`` if it cannot be this model's."""
     with calculating(model):
-        criterion = criterion_of(model, "laplace" if integration == "exact" else integration)
-        search, state = (
-            Search(criterion, criterion.outer, warped(model)),
-            criterion(model.point_of(entries)),
-        )
-        scales = search.scales(state)
-        information = search.information(state, scales, search.information(state, scales))
-    return JointEstimate(model, search, Summit(state, information, converged))
+        criterion = criterion_of(model, integration)
+        point, information = summit["point"], summit["information"]
+        if (point.shape, information.shape) != ((model.size,), (len(criterion.outer),) * 2):
+            raise ValueError("The summit has other coordinates.")
+        search = Search(criterion, criterion.outer, warped(model))
+        return JointEstimate(model, search, Summit(criterion(point), information, converged))
