@@ -105,6 +105,17 @@ def _ifelse(condition: Any, yes: Any, no: Any) -> Any:
     return chosen if chosen.dtype.kind in "fb" else pd.Categorical(chosen)
 
 
+def _surv(time: Any, time2: Any = None, event: Any = None) -> Any:
+    """(time, status), or (start, stop, status); with no status, every time is an event's."""
+    given = [_numbers(column) for column in (time, time2, event) if column is not None]
+    return np.column_stack(given if len(given) > 1 else [*given, np.ones(len(given[0]))])
+
+
+def _strata(first: Any, *others: Any) -> Values:
+    labels = (np.asarray(as_factor(column).astype(str), object) for column in (first, *others))
+    return pd.Categorical(reduce(lambda a, b: a + ", " + b, labels)) if others else as_factor(first)
+
+
 _ELEMENTWISE = "log2 log10 log1p exp expm1 sqrt abs sin cos tan floor sign"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _numeric(getattr(np, name)) for name in _ELEMENTWISE.split()},
@@ -120,6 +131,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "as.factor": as_factor,
     "C": as_factor,
     "relevel": _relevel,
+    "Surv": _surv,
+    "strata": _strata,
     "ifelse": _ifelse,
     "pmin": lambda x, y: np.minimum(_numbers(x), _numbers(y)),
     "pmax": lambda x, y: np.maximum(_numbers(x), _numbers(y)),
