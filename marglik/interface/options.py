@@ -65,7 +65,8 @@ class ModelOptions:
     ----------
     family
         gaussian, binomial, poisson, negative_binomial, gamma or betabinomial; or the errors
-        "student_t(4)", cauchy, logistic, extreme_value, log_weibull, huber or "huber(k)".
+        "student_t(4)", cauchy, logistic, extreme_value, log_weibull, huber or "huber(k)"; or cox,
+        multinomial or dirichlet_multinomial.
     link
         For the binomial family: logit (the default), probit or cloglog.
     weights
@@ -75,6 +76,8 @@ class ModelOptions:
     dispersion
         A formula for the log of the residual standard deviation or shape, as in "~ sex"; or a
         number at which to hold it.
+    ties
+        For the cox family: breslow (the default) or efron.
     random_distribution
         normal, gamma or beta. Or for one grouping factor, as in "g=gamma"; repeat for others.
     """
@@ -85,6 +88,7 @@ class ModelOptions:
     offset: str | None = None
     dispersion: str | None = None
     random_distribution: Repeated = None
+    ties: str | None = None
 
     def build(self, formula: str, table: pd.DataFrame, **more: Any) -> Model:
         laws = by_key(self.random_distribution, "=", "--random-distribution", "g=gamma")

@@ -16,7 +16,8 @@ from marglik.models.columns import Table
 from marglik.models.design import Design, aliased_note, code_terms
 from marglik.models.expressions import Expression, Functions
 from marglik.models.families import Response, find_family
-from marglik.models.formula import Side, Term, parse_formula
+from marglik.models.families.whole import WholeFamily
+from marglik.models.formula import Formula, Side, Term, parse_formula
 from marglik.models.frame import Frame, build_frame
 from marglik.models.prior_assignment import assign_effect_priors, assign_priors
 from marglik.models.priors import Priors
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from marglik.models.structured.fields import Field
     from marglik.models.structured.formula_latent import FormulaLatent
     from marglik.models.structured.outcome import Outcome
+    from marglik.models.structured.whole import WholeOutcome
 
 
 class Model:
@@ -54,6 +56,8 @@ class Model:
         ``"betabinomial"``. For other errors than normal ones: ``"student_t(4)"`` with its degrees
         of freedom, ``"cauchy"``, ``"logistic"``, ``"extreme_value"``, ``"log_weibull"``,
         ``"huber"`` or ``"huber(k)"``.
+        ``"cox"`` takes the response ``Surv(time, status)``; ``"multinomial"`` and
+        ``"dirichlet_multinomial"`` take a factor or ``cbind()`` of counts.
     link
         For the binomial family ``"logit"`` (the default), ``"probit"`` or ``"cloglog"``.
     priors
@@ -79,6 +83,8 @@ class Model:
     neighbours, covariance, precision
         What ties the effects of ``(1 | g)`` across its levels: a square table labelled by them, a
         table of pairs with their values, or ``(matrix, levels)``; or a dict by grouping factor.
+    ties
+        For the cox family: ``"breslow"`` (the default) or ``"efron"``.
     functions
         Further functions that the formula may call, by name.
 
@@ -106,6 +112,7 @@ class Model:
         neighbours: Any = None,
         covariance: Any = None,
         precision: Any = None,
+        ties: str | None = None,
         functions: Functions | None = None,
     ) -> None:
         #: The arguments but for the data and functions; a saved file makes the model from them.
@@ -119,6 +126,9 @@ class Model:
         extras = {"weights": weights, "offset": offset}
         used_elsewhere = [extra for extra in extras.values() if isinstance(extra, str)]
         parsed = parse_formula(formula, [n for n in table.names if n not in used_elsewhere])
+        whole = self._whole_outcome(parsed, ties)
+        if whole is not None:  # Priors name the columns that it has yet to make.
+            self.outcome, self.priors, parsed = whole, Priors(), whole.formula
         if dispersion is not None and self.family.dispersion is None:
             raise InputError(f"The {self.family.name} family has no dispersion to model or hold.")
         is_held = dispersion is not None and not isinstance(dispersion, str)
@@ -128,6 +138,7 @@ class Model:
             parsed, self.family, dispersion, random_dispersion, residual_correlation
         )
         variables = [*parsed.variables, *(v for side in sides.values() for v in side.variables)]
+        variables += whole.variables if whole else ()
         groups = [*parsed.groups, *(v for side in sides.values() for v in side.groups)]
         frame = build_frame(table, variables, extras, functions or {}, groups)
         #: The positions, in the table, of the rows that are used.
@@ -177,10 +188,23 @@ class Model:
                 spread = sides.get("dispersion", Side())
                 design = _design(spread.terms, spread.offsets, self.log_held, frame, sizes)
                 self.dispersion = design.without_aliased(" from the dispersion", notes)
+            if whole is not None:
+                whole.reshape(self, frame)
+                self.priors = Priors() if priors is None else priors
+                self.assignments = assign_priors(self.priors, self.design, self.family)
         self.notes += tuple(notes)
         self.effect_priors = assign_effect_priors(
             self.priors, self.terms, self.family, self.dispersion
         )
+
+    def _whole_outcome(self, parsed: Formula, ties: str | None) -> "WholeOutcome | None":
+        if self.family.name != "cox" and (ties or parsed.response.label.startswith("Surv(")):
+            raise InputError("Surv() and ties are for the cox family; choose that one.")
+        if not isinstance(self.family, WholeFamily):
+            return None
+        from marglik.models.structured.whole import whole_outcome
+
+        return whole_outcome(self.family, parsed, ties)
 
     #: The response's part on the general engine, unless rows are independent draws of the family.
     outcome: "Outcome | None" = None
@@ -324,7 +348,7 @@ class Model:
         if (bad := ~np.isfinite(values.reshape(len(values), -1)).all(axis=1)).any():
             row = self.rows[bad.argmax()] + 1
             raise InputError(f"The new response has no usable value in row {row}; give it one.")
-        if self.family.bounded and values.ndim == 1:
+        if self.family.bounded and values.ndim == self.response.y.ndim == 1:
             if (values % 1).any() and values.max() <= 1:
                 values = values * self.response.trials
             values = np.column_stack([values, self.response.trials - values])

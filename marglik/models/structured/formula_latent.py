@@ -73,8 +73,7 @@ class FormulaLatent(Latent):
     def _declared(self) -> tuple[dict[str, Declaration], dict[str, Floats]]:
         """The parameters with their starts, and the coefficients' bases."""
         model, family = self.model, self.model.family
-        sizes = model.response.weights * model.response.trials
-        shares, has_sigma = sizes / sizes.sum(), family.dispersion == "sigma"
+        shares, has_sigma = self.outcome.shares(model), family.dispersion == "sigma"
         bases = {each.coef: each.basis() for each in self.predictors if each.names}
         declared: dict[str, Declaration] = {}
         for index, mean in enumerate(self.means):

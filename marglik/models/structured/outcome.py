@@ -65,6 +65,15 @@ class Outcome:
         """A guess at one predictor in each row, to start from."""
         return model.family.rough_predictor(model.response)
 
+    def shares(self, model: Model) -> Floats:
+        """The weights of the design's rows, under which its moments were measured."""
+        sizes = model.response.weights * model.response.trials
+        return sizes / sizes.sum()
+
+    def twin(self, twin: Model) -> Model:
+        """The row-by-row model from which priors are resolved; it is a copy, free to change."""
+        return twin
+
     def is_normal(self, model: Model) -> bool:
         """Whether its log density is quadratic in the predictor and its own random parameters."""
         return type(self) is Outcome and model.family.is_normal

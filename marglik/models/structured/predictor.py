@@ -175,7 +175,7 @@ class Predictor:
         twin = copy.copy(self.model)
         twin.random = tuple(term.plain() for term in self.named_terms)
         twin.side_terms, twin.effect_spreads, twin.outcome, twin.held = (), {}, None, {}
-        return twin
+        return twin if self.model.outcome is None else self.model.outcome.twin(twin)
 
 
 RESERVED = ("chain", "draw", "term", "row", "coef", "sigma", "shape", "dispersion", "parameter")
