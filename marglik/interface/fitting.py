@@ -27,6 +27,7 @@ def fit(
     integration: str | int = ...,
     overdispersion: str | None = ...,
     coef_from: str = ...,
+    solver: str = ...,
 ) -> Any: ...
 def fit(
     model: Model | Latent,
@@ -35,6 +36,7 @@ def fit(
     integration: str | int = "auto",
     overdispersion: str | None = None,
     coef_from: str = "joint",
+    solver: str = "auto",
 ) -> Fit | LatentFit:
     """Fit a model by h-likelihood. Its priors play no part.
 
@@ -57,6 +59,9 @@ def fit(
     coef_from
         Under REML, ``"joint"`` reports the coefficients at the joint mode of h; ``"marginal"``
         takes them from p_v(h), as Lee and Nelder do.
+    solver
+        For crossed grouping factors: ``"cholesky"`` is exact, and ``"iterative"`` takes linear
+        time and reports ``loglik_error``. ``"auto"`` goes by the size of the design.
 
     Raises
     ------
@@ -79,6 +84,8 @@ def fit(
     (-871.81, {'(Intercept)': 24.74, 'days': 5.92})
     """
     result: Fit | LatentFit
+    if str(solver).lower() == "iterative" and (not isinstance(model, Model) or model.is_structured):
+        raise InputError("solver='iterative' is for a Model with plain crossed effects; remove it.")
     if isinstance(model, NonlinearModel):
         result = fit_nonlinear(model, method, integration, overdispersion, coef_from)
     elif isinstance(model, Latent):
@@ -90,7 +97,7 @@ def fit(
     elif not isinstance(model, Model):
         raise InputError("fit needs a Model, as in fit(Model('y ~ x + (1 | g)', data)).")
     else:
-        settings = settings_of(model, method, integration, overdispersion, coef_from)
+        settings = settings_of(model, method, integration, overdispersion, coef_from, solver)
         if model.is_structured:
             result = StructuredFit.of(model, settings)
         else:
