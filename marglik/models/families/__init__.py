@@ -6,9 +6,11 @@ from marglik.errors import InputError, unknown
 from marglik.models.families.base import Family, Response, Rows
 from marglik.models.families.betabinomial import BetaBinomial
 from marglik.models.families.binomial import Cloglog, Logit, Probit
+from marglik.models.families.cox import Cox
 from marglik.models.families.gamma import Gamma
 from marglik.models.families.gaussian import Gaussian
 from marglik.models.families.location_scale import ExtremeValue, Huber, Logistic, StudentT
+from marglik.models.families.multinomial import DirichletMultinomial, Multinomial
 from marglik.models.families.negative_binomial import NegativeBinomial
 from marglik.models.families.poisson import Poisson
 
@@ -29,6 +31,8 @@ FAMILIES: tuple[Family, ...] = (
     Huber(1.345),
     BetaBinomial(),
 )
+# Those that only the general engine can fit.
+_WHOLE: tuple[Family, ...] = (Cox(), Multinomial(), DirichletMultinomial())
 _ALIASES = {"gumbel": "extreme_value", "huber": "huber(1.345)"}
 # The families that take a constant, with its name and its range.
 _WITH_CONSTANT = {"student_t": (StudentT, "df", 0.1, 1e6), "huber": (Huber, "k", 0.01, 30.0)}
@@ -53,14 +57,14 @@ def find_family(name: str, link: str | None) -> Family:
     """The family of this name, with this link or its default one."""
     key = _ALIASES.get(str(name).lower(), str(name).lower())
     own = _with_constant(key)
-    links = {f.link: f for f in ([own] if own else [f for f in FAMILIES if f.name == key])}
+    links = {f.link: f for f in ([own] if own else [f for f in FAMILIES + _WHOLE if f.name == key])}
     if str(name).lower() in ("quasibinomial", "quasipoisson"):
         raise InputError(
             f"Choose the {name.lower().removeprefix('quasi')} family, and fit it with "
             "overdispersion set to 'quasi'."
         )
     if not links:
-        known = [family.name.partition("(")[0] for family in FAMILIES]
+        known = [family.name.partition("(")[0] for family in FAMILIES + _WHOLE]
         raise unknown("family", name, dict.fromkeys([*known, *_WITH_CONSTANT]))
     if link is not None and link not in links:
         raise unknown(f"link for the {name} family,", link, links)
