@@ -90,6 +90,8 @@ class NonlinearModel(Latent):
         functions: Functions | None = None,
         log_prior: Callable[..., float] | None = None,
     ) -> None:
+        #: A saved file makes the model from these; ``data`` becomes the columns that it reads.
+        self.arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         table, declared = Table(data), _declared(start)
         if not (isinstance(formula, str) and isinstance(variance, str) and formula.count("~") == 1):
             raise InputError(
@@ -114,6 +116,8 @@ class NonlinearModel(Latent):
         self.row_labels = labels_of(data, len(table))[self.rows]
         self.response_name, self.y = self._response.label, frame.numbers(self._response)
         self._data = _by_name(frame)
+        read = {n: table[n].array for n in [*self._response.columns(table.names), *self.columns]}
+        self.arguments["data"] = pd.DataFrame(read, labels_of(data, len(table)), copy=True)
         if "sigma" in own:
             declared["sigma"] = Parameter(lower=0, start=1.0)
         if len(self.y) < len(declared):
