@@ -15,6 +15,7 @@ from marglik.numerics.arrays import Floats
 FARTHEST = 1e7
 ONLY_LOCAL = "the likelihood rises above the fit's maximum, which is only a local one"
 NOT_CONVERGED = "a constrained fit did not converge"
+_NOT_LOCATED = "a limit could not be located, so the interval is too wide on that side"
 
 # Yields working values; is sent the size reached at each, NaN if undefined, and its rate of growth.
 type Search = Generator[float, tuple[float, float], float]
@@ -184,5 +185,5 @@ class Path(ABC):
                 return self.centre + side * outside
             else:
                 distance = proposal if inside < proposal < outside else (inside + outside) / 2
-        self.doubt = "a limit could not be located, so the interval is too wide on that side"
+        self.doubt = self.doubt or _NOT_LOCATED
         return bound if outside == math.inf else self.centre + side * outside

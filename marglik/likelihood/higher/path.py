@@ -218,10 +218,10 @@ class HigherPath(Path):
         if others := [pivot for pivot in pivots if not pivot.name.endswith("wald")]:
             sample = self.sample(values)
             found = {pivot: sample.pivot(pivot) for pivot in others}
-            if np.isnan(list(found.values())).any():
-                self.doubt = sample.why_undefined
-            elif sample.at_edge.any():
-                self.doubt = _AT_EDGE
+            if undefined := [pivot for pivot in others if np.isnan(found[pivot]).any()]:
+                self._blame(undefined[0], others, sample.why_undefined)
+            if sample.at_edge.any():
+                self.doubt = self.doubt or _AT_EDGE
         for pivot in set(pivots) - set(others):
             centre, se = self._line(pivot)
             found[pivot] = (centre - values) / se
@@ -241,7 +241,7 @@ class HigherPath(Path):
                 search = self.search(size, side, first * self.stations.se, _TOLERANCE, peaks)
                 searches[j] = (search, next(search), side, origin)
             else:
-                self.doubt = self._middle.why_undefined
+                self._blame(pivot, [each for each, _ in wanted], self._middle.why_undefined)
         while searches:
             searches = self._round(searches, wanted, limits)
         return limits
@@ -257,15 +257,24 @@ class HigherPath(Path):
         sample, going = self.sample(np.concatenate([values, values + nudges])), {}
         pivots = {p: sample.pivot(p).tolist() for p in {wanted[j][0] for j in searches}}
         for k, (j, (search, _, side, origin)) in enumerate(searches.items()):
-            here, there = pivots[wanted[j][0]][k :: len(values)]
+            pivot, doubt = wanted[j][0], self.doubt
+            here, there = pivots[pivot][k :: len(values)]
             try:
                 value = search.send((side * (origin - here), (here - there) / nudges[k]))
                 going[j] = (search, value, side, origin)
             except StopIteration as finished:
                 limits[j] = finished.value
-                if sample.at_edge[k] and wanted[j][0].name in WITH_Q:
-                    self.doubt = _AT_EDGE
+                if math.isnan(here) and pivot.name == "lugannani-rice":
+                    limits[j], self.doubt = math.nan, doubt
+                    self._blame(pivot, [each for each, _ in wanted], _NO_CHANCE)
+                elif sample.at_edge[k] and pivot.name in WITH_Q:
+                    self.doubt = self.doubt or _AT_EDGE
         return going
+
+    def _blame(self, pivot: Pivot, asked: Sequence[Pivot], cause: str) -> None:
+        """In a table beside r*, a blank for Lugannani and Rice's pivot says enough."""
+        if pivot.name != "lugannani-rice" or all(each.name != "rstar" for each in asked):
+            self.doubt = self.doubt or cause
 
     def _line(self, pivot: Pivot) -> tuple[float, float]:
         return (self.centre, self.se) if pivot.name == "wald" else self.modified_maximum
