@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib
 import pytest
 
+import marglik
 from marglik.interface.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -38,3 +39,8 @@ def test_links_lead_to_headings(page):
         headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
         assert not anchor or anchor in anchors
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text("utf-8"))
+    assert set(marglik.__all__) - {"__version__"} - set(listed) == set()
