@@ -27,7 +27,6 @@ from marglik.likelihood.mode import TIGHT, Mode, find_mode
 from marglik.likelihood.search import Maximum, search
 from marglik.likelihood.start import further_starts, no_variation, starting_parameters
 from marglik.likelihood.structure import MAX_CROSSED_EFFECTS
-from marglik.models.families import Gaussian
 from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
 from marglik.numerics.iterative import IterativeFactor, StalledError
@@ -73,8 +72,9 @@ class Settings:
 
 
 def default_method(model: Model) -> Method:
-    """REML for Gaussian models, ML otherwise."""
-    return "reml" if isinstance(model.family, Gaussian) else "ml"
+    """REML for Gaussian models with no censoring, ML otherwise."""
+    is_normal = model.family.is_normal if model.outcome is None else model.outcome.is_normal(model)
+    return "reml" if is_normal else "ml"
 
 
 @dataclass(frozen=True, eq=False)
