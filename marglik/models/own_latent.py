@@ -57,6 +57,10 @@ class LatentModel(Latent):
         simulate: Callable[..., Mapping[str, Any]] | None = None,
         report: Callable[..., Mapping[str, Any]] | None = None,
     ) -> None:
+        #: The arguments but for the data; a saved file makes the model from them.
+        self.arguments = {
+            k: v for k, v in locals().items() if k not in ("self", "data", "__class__")
+        }
         super().__init__(parameters, random)
         given = {} if data is None else data
         self.data = {name: protected(given[name]) for name in given}
