@@ -1,10 +1,13 @@
 """Numba's compile options and disk cache, set in one place."""
 
+import atexit
 import hashlib
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -49,7 +52,19 @@ def cache_folder(module: str) -> Path:
             waiting += _source(name)[1]
     texts = [Path(__file__).read_bytes(), *(_source(name)[0] for name in sorted(reached))]
     root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("marglik")
-    return Path(root) / hashlib.sha256(b"".join(texts)).hexdigest()[:16]
+    return _writable(root) / hashlib.sha256(b"".join(texts)).hexdigest()[:16]
+
+
+@cache
+def _writable(root: str) -> Path:
+    """That folder, or one for this process alone: Numba would stop the import without any."""
+    with suppress(OSError):
+        Path(root).mkdir(parents=True, exist_ok=True)
+        if os.access(root, os.W_OK):
+            return Path(root)
+    folder = tempfile.mkdtemp(prefix="marglik-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 @contextmanager
