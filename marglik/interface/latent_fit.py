@@ -271,7 +271,7 @@ class LatentFit(Report):
 
     def _estimated(self, latent: Latent) -> JointEstimate:
         """The same fit of a model that differs in its data."""
-        rule = "laplace" if self.integration == "exact" else self.integration
+        rule = "auto" if self.integration == "exact" else self.integration
         return estimate_joint(latent, rule, self.estimate.state.point)
 
     def _simulator(self) -> Callable[[Generator], Latent]:

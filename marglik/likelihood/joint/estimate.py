@@ -10,10 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from marglik.errors import EstimationError, InputError, unknown
+from marglik.likelihood.joint.frailty import frailty_criterion
 from marglik.likelihood.joint.laplace import Laplace, SecondOrder, State
 from marglik.likelihood.joint.search import Search, Summit
 from marglik.models.joint import Factor
 from marglik.models.latent import Latent
+from marglik.models.structured.survival import SurvivalLatent
 from marglik.numerics.arrays import Flags, Floats
 from marglik.numerics.native import single_threaded_blas
 
@@ -44,7 +46,7 @@ class JointEstimate:
     @property
     def integration(self) -> str:
         """``"exact"``, ``"laplace"`` or ``"laplace2"``."""
-        named = next(name for name, kind in CRITERIA.items() if type(self.criterion) is kind)
+        named = "laplace2" if isinstance(self.criterion, SecondOrder) else "laplace"
         return "exact" if self.criterion.is_exact else named
 
     @cached_property
@@ -132,7 +134,8 @@ def criterion_of(model: Latent, integration: str = "laplace") -> Laplace:
     """The model's adjusted profile."""
     if (kind := CRITERIA.get("laplace" if integration == "auto" else integration)) is None:
         raise unknown("integration for this model,", integration, ["auto", *CRITERIA])
-    return kind(model.joint, model.places(model.random), model.places(model.profiled))
+    own = frailty_criterion(model, integration) if isinstance(model, SurvivalLatent) else None
+    return own or kind(model.joint, model.places(model.random), model.places(model.profiled))
 
 
 def estimate_joint(
@@ -142,7 +145,7 @@ def estimate_joint(
     with calculating(model):
         criterion = criterion_of(model, integration)
         if isinstance(criterion, SecondOrder) and start is None:
-            start = estimate_joint(model).state.point
+            start = estimate_joint(model, "laplace").state.point
         search = Search(criterion, criterion.outer, warped(model))
         summit = search.settle(first_state(model, criterion, start))
     if isinstance(criterion, SecondOrder) and not summit.converged:

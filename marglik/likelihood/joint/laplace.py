@@ -156,7 +156,11 @@ class SecondOrder(Laplace):
         """The term at a peak. With a diagonal D, one direction gives every effect's derivatives."""
         ones = np.zeros((1, len(point)))
         ones[0, self.integrated] = 1.0
-        h2, h3, h4 = (self.joint.bend(point, ones, k)[0, self.integrated] for k in (1, 2, 3))
+        return self.term(*(self.joint.bend(point, ones, k)[0, self.integrated] for k in (1, 2, 3)))
+
+    @staticmethod
+    def term(h2: Floats, h3: Floats, h4: Floats) -> float:
+        """The term, from each effect's derivatives."""
         return float((h4 / (8 * h2**2) - 5 * h3**2 / (24 * h2**3)).sum())
 
     def __call__(self, point: Floats, tolerance: float = TIGHT) -> State:
