@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, cast
 
 import numpy as np
@@ -19,15 +19,16 @@ from marglik.interface.report import Section, jsonable
 from marglik.interface.structured_fit import StructuredFit
 from marglik.interface.unobserved import MissingSensitivity, PredictiveLikelihood
 from marglik.likelihood.estimation import Settings
-from marglik.likelihood.joint.estimate import calculating
+from marglik.likelihood.joint.estimate import JointEstimate, calculating
 from marglik.likelihood.joint.profile import JointPath
 from marglik.likelihood.structured import estimate_structured
-from marglik.models.families.base import normal_nodes
 from marglik.models.latent import Latent, Values
 from marglik.models.model import Model
+from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.incomplete import UNSEEN, Incomplete
 from marglik.numerics.arrays import Flags, Floats, Integers
-from marglik.prediction.imputation import Cells, Mixture
+from marglik.numerics.threads import spans
+from marglik.prediction.imputation import Cells, Mixture, of_both, of_predictor
 
 _ROWS_AT_ONCE, _ROWS_PRINTED = 2000, 10
 
@@ -123,60 +124,35 @@ class IncompleteFit(StructuredFit):
         return [*parts, pd.concat([table[["kind"]], cells], axis=1).rename_axis(title), notes]
 
     def _imputed(self, at: Integers, level: float) -> pd.DataFrame:
-        model, outcome, tail = (
-            self.model,
-            _outcome(self.model),
-            special.ndtr(-normal_quantile(level)),
-        )
-        tilt = (
-            partial(_chance_missing, model, self._latent.values_at(self.estimate.state.point))
-            if outcome.odds
-            else None
-        )
-        ranges, power, parts = (
-            outcome.ranges(model)[:, at],
-            model.family.tail_power,
-            [np.zeros((4, 0))],
-        )
+        model, outcome = self.model, _outcome(self.model)
+        tail, family = special.ndtr(-normal_quantile(level)), model.family
+        values = self._latent.values_at(self.estimate.state.point)
+        tilt = partial(_chance_missing, model, values) if outcome.odds else None
+        ranges, parts = outcome.ranges(model)[:, at], [np.zeros((4, 0))]
         with calculating(self._latent):
-            moments = self._moments(at)
-            for start in range(0, len(at), _ROWS_AT_ONCE):
-                own = slice(start, start + _ROWS_AT_ONCE)
-                plain, wide = _mixtures(*moments[:, own])
-                centre = plain.eta[len(plain.eta) // 2][None], plain.log_dispersion[:1]
+            own, wide = (_moments(found, at) for found in (self.estimate, self._restricted))
+            for rows in spans(len(at), _ROWS_AT_ONCE):
+                eta, logs = own[:2, rows]
                 cells = Cells(
-                    model.family,
-                    model.response.trials[at[own]],
-                    ranges[:, own],
-                    *np.vstack(centre),
-                    tilt,
+                    family, model.response.trials[at[rows]], ranges[:, rows], eta, logs, tilt
                 )
-                point = Mixture(*centre, np.ones(1))
-                estimate = (
-                    cells.moments(point)[0] if power > 2 else cells.quantiles(point, [0.5])[0]
-                )
-                se = np.sqrt(cells.moments(plain)[1]) if power > 3 else estimate * math.nan
-                parts.append(np.array([estimate, se, *cells.quantiles(wide, [tail, 1 - tail])]))
+                point, se = Mixture(eta[None], logs[None], np.ones(1)), eta * math.nan
+                has_mean = family.tail_power > 2
+                estimate = cells.moments(point)[0] if has_mean else cells.quantiles(point, [0.5])[0]
+                if family.tail_power > 3:
+                    se = np.sqrt(cells.moments(of_predictor(*own[:3, rows]))[1])
+                limits = cells.quantiles(of_both(*wide[:, rows]), [tail, 1 - tail])
+                parts.append(np.array([estimate, se, *limits]))
         kinds = np.array(["missing", "left", "right"])[np.argmax(outcome.kinds(model), axis=0)[at]]
         columns = dict(zip(["estimate", "se", "lower", "upper"], np.hstack(parts), strict=True))
         return pd.DataFrame({"kind": kinds} | columns, model.row_labels[at].rename("row"))
 
-    def _moments(self, at: Integers) -> Floats:
-        """These rows' predictors and log dispersions; the variances of each, and of their sum."""
-        latent, found, count = self._latent, self.estimate, len(self.model.rows)
-
-        def both(values: Values) -> Any:
-            given = latent.given(values)
-            return np.concatenate(
-                [given.etas[0][at], np.broadcast_to(given.row_dispersions, count)[at]]
-            )
-
-        if not len(at):
-            return np.zeros((5, 0))
-        values, jacobian = latent.jacobian(both, found.state.point)
-        first, second = jacobian[: len(at)], jacobian[len(at) :]
-        variances = [found.variances(each) for each in (first, second, first + second)]
-        return np.vstack([values.reshape(2, -1), *variances])
+    @cached_property
+    def _restricted(self) -> JointEstimate:
+        """The fit that limits rest on: ML's dispersion is too small for them."""
+        if self.method == "reml" or not self.model.family.continuous or self.warnings:
+            return self.estimate
+        return estimate_structured(self.model, Settings("reml"))
 
     @property
     def _settings(self) -> Settings:
@@ -221,24 +197,18 @@ def _chance_missing(model: Model, values: Values, y: Floats) -> Floats:
     return special.expit(_outcome(model).logit(model, values, y))
 
 
-def _mixtures(
-    eta: Floats, logs: Floats, of_eta: Floats, of_logs: Floats, of_sum: Floats
-) -> tuple[Mixture, Mixture]:
-    """The predictor's error alone, and with the dispersion's.
+def _moments(found: JointEstimate, at: Integers) -> Floats:
+    """These rows' predictors and log dispersions; the variances of each, and of their sum."""
+    latent = cast(FormulaLatent, found.model)
 
-    The dispersion is drawn as a scale is from its chi-square, which gives a normal model's exact
-    t interval.
-    """
-    (scores, shares), (outer, chances) = normal_nodes(9), normal_nodes(7)
-    plain = Mixture(eta + scores * np.sqrt(of_eta), logs + 0 * scores, shares[:, 0])
-    of_logs = np.maximum(of_logs, 1e-12)
-    df, slope = (
-        0.5 / of_logs,
-        np.where(of_logs > 1e-12, (of_sum - of_eta - of_logs) / (2 * of_logs), 0.0),
-    )
-    stretch = np.sqrt(df / special.chdtri(df, special.ndtr(outer)))[:, None]
-    rest = np.sqrt(np.maximum(of_eta - slope**2 * of_logs, 0.0))
-    etas = eta + slope * np.log(stretch) + stretch * rest * scores
-    spread = np.broadcast_to(logs + np.log(stretch), etas.shape)
-    flat = (each.reshape(-1, len(eta)) for each in (etas, spread))
-    return plain, Mixture(*flat, np.outer(chances, shares).ravel())  # type: ignore[call-arg]
+    def both(values: Values) -> Any:
+        given = latent.given(values)
+        logs = np.broadcast_to(given.row_dispersions, len(latent.model.rows))
+        return np.concatenate([given.etas[0][at], logs[at]])
+
+    if not len(at):
+        return np.zeros((5, 0))
+    values, jacobian = latent.jacobian(both, found.state.point)
+    first, second = jacobian[: len(at)], jacobian[len(at) :]
+    variances = [found.variances(each) for each in (first, second, first + second)]
+    return np.vstack([values.reshape(2, -1), *variances])

@@ -19,7 +19,7 @@ from marglik.likelihood.joint.profile import JointPath
 from marglik.numerics.arrays import Floats
 
 # The curve is followed, in steps of asinh(standard errors), until this much log mass is lost.
-_STEP, _DROP = 0.15, 16.0
+_STEP, _DROP = 0.07, 18.0
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -37,7 +37,7 @@ class PredictiveLikelihood(Report):
         path, knots = self._path, [(0.0, 0.0, 0.0)]
         with path.computing():
             for side in (-1, 1):
-                for t in side * _STEP * np.arange(1, 120):
+                for t in side * _STEP * np.arange(1, 300):
                     station = path.at(path.centre + path.first_step * math.sinh(t))
                     height = station.loglik - path.loglik + math.log(math.cosh(t))
                     slope = station.slope * path.first_step * math.cosh(t) + math.tanh(t)
@@ -55,10 +55,10 @@ class PredictiveLikelihood(Report):
 
     def quantile(self, chances: ArrayLike) -> Any:
         """The values below which the response lies with these chances."""
-        if not ((np.asarray(chances) > 0) & (np.asarray(chances) < 1)).all():
+        given, (working, _, below) = np.asarray(chances, float), self._grid
+        if not ((given > 0) & (given < 1)).all():
             raise InputError(f"Chances must be between 0 and 1, not {chances!r}.")
-        working, _, below = self._grid
-        return np.vectorize(self._path.to_natural)(np.interp(chances, below, working))[()]  # type: ignore[call-overload]
+        return np.vectorize(self._path.to_natural)(np.interp(given, below, working))[()]
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The equal-tailed limits."""

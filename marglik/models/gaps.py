@@ -40,6 +40,8 @@ class Gaps:
         The table with a stand-in for each missing response that is kept; no result reads it.
     """
 
+    filled: Table
+
     def __init__(
         self, table: Table, response: Expression, censored: Any, missing: str, odds: float
     ) -> None:

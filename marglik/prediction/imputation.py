@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from marglik.models.families import Family
+from marglik.models.families.base import normal_nodes
 from marglik.models.traced_family import link_scale
 from marglik.numerics.arrays import Floats
 
@@ -20,6 +21,28 @@ class Mixture:
     eta: Floats
     log_dispersion: Floats
     shares: Floats
+
+
+def of_predictor(eta: Floats, logs: Floats, variance: Floats) -> Mixture:
+    """Over the normal error of the predictor."""
+    scores, shares = normal_nodes(9)
+    return Mixture(eta + scores * np.sqrt(variance), logs + 0 * scores, shares[:, 0])
+
+
+def of_both(eta: Floats, logs: Floats, of_eta: Floats, of_logs: Floats, of_sum: Floats) -> Mixture:
+    """Over that of the log dispersion too, given the variances of each and of their sum.
+
+    The dispersion varies as a scale does with its chi-square, which gives a normal model's t law.
+    """
+    (scores, shares), (outer, chances) = normal_nodes(9), normal_nodes(7)
+    of_logs = np.maximum(of_logs, 1e-12)
+    slope = np.where(of_logs > 1e-12, (of_sum - of_eta - of_logs) / (2 * of_logs), 0.0)
+    df = np.maximum(0.5 / of_logs, 1.0)
+    stretch = np.sqrt(df / special.chdtri(df, special.ndtr(outer)))[:, None]
+    rest = np.sqrt(np.maximum(of_eta - slope**2 * of_logs, 0.0))
+    etas, shape = eta + slope * np.log(stretch) + stretch * rest * scores, (-1, len(eta))
+    spread = np.broadcast_to(logs + np.log(stretch), etas.shape)
+    return Mixture(etas.reshape(shape), spread.reshape(shape), (chances * shares.T).ravel())
 
 
 class Cells:

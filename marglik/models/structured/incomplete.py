@@ -142,7 +142,7 @@ class Incomplete(Outcome):
                 _STEP * np.arange(-reach, reach + 1),
                 link_scale(family, eta, trials, logs),
             )
-            errors = np.broadcast_to(scale * np.sinh(steps), (at.sum(), len(steps)))
+            errors = np.broadcast_to(scale * np.sinh(steps), (len(trials), len(steps)))
             y = family.mean(eta + errors)
             chances = np.exp(_of_errors(model, errors, logs)) * scale * (_STEP * np.cosh(steps))
         else:
@@ -154,14 +154,17 @@ class Incomplete(Outcome):
                 )
             counts = np.arange(most + 1)
             y = np.minimum(
-                counts, trials[:, None] if family.bounded else np.full((at.sum(), 1), most)
+                counts, trials[:, None] if family.bounded else np.full((len(trials), 1), most)
             )
             response = Response(y.ravel(), np.repeat(trials, len(counts)), np.ones(y.size))
             flat = (np.broadcast_to(each, y.shape).ravel() for each in (eta, logs))
             chances = np.exp(row_log_densities(family, response, *flat)).reshape(y.shape) * (
                 y == counts
             )
-        return np.log((chances * special.expit(self.logit(model, given.values, y))).sum(axis=1))
+        missed = special.expit(self.logit(model, given.values, y))
+        # Counts beyond the last go missing as often as it does.
+        rest = 0.0 if family.continuous or family.bounded else missed[:, -1:]
+        return np.log((chances * (missed - rest)).sum(axis=1) + np.ravel(rest))
 
     def shown(self, model: Model, values: Values) -> dict[str, Shown]:
         found = {"missing_logit": Shown(values[LEVEL], {}, [LEVEL])} if self.odds else {}
