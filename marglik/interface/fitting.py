@@ -5,6 +5,7 @@ from typing import Any, overload
 
 from marglik.errors import InputError, ReliabilityWarning
 from marglik.interface.fit_results import Fit
+from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.nonlinear_fit import NonlinearFit, fit_nonlinear
 from marglik.interface.structured_fit import StructuredFit
@@ -13,6 +14,7 @@ from marglik.likelihood.joint.estimate import estimate_joint
 from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.nonlinear import NonlinearModel
+from marglik.models.structured.incomplete import Incomplete
 
 
 @overload
@@ -98,7 +100,9 @@ def fit(
         raise InputError("fit needs a Model, as in fit(Model('y ~ x + (1 | g)', data)).")
     else:
         settings = settings_of(model, method, integration, overdispersion, coef_from, solver)
-        if model.is_structured:
+        if isinstance(model.outcome, Incomplete):
+            result = IncompleteFit.of(model, settings)
+        elif model.is_structured:
             result = StructuredFit.of(model, settings)
         else:
             result = Fit(model, estimate(model, settings))

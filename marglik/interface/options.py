@@ -80,6 +80,13 @@ class ModelOptions:
         For the cox family: breslow (the default) or efron.
     random_distribution
         normal, gamma or beta. Or for one grouping factor, as in "g=gamma"; repeat for others.
+    censored
+        Limits at which the response is censored, as in "0:" or "0:100"; or a column that holds
+        left, none or right.
+    missing
+        drop, or impute, the rows that lack only their response.
+    missing_odds
+        The rise in the log odds of being missing, for each unit of the response.
     """
 
     family: str = "gaussian"
@@ -89,8 +96,15 @@ class ModelOptions:
     dispersion: str | None = None
     random_distribution: Repeated = None
     ties: str | None = None
+    censored: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    missing: str = "drop"
+    missing_odds: float = 0.0
 
     def build(self, formula: str, table: pd.DataFrame, **more: Any) -> Model:
+        if self.censored is not None and self.censored not in table.columns:
+            with suppress(ValueError):
+                limits = tuple(float(end) if end else None for end in self.censored.split(":"))
+                more = {"censored": limits} | more
         laws = by_key(self.random_distribution, "=", "--random-distribution", "g=gamma")
         options: dict[str, Any] = vars(self) | {"random_distribution": laws or "normal"} | more
         with suppress(TypeError, ValueError):

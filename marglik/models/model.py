@@ -19,6 +19,7 @@ from marglik.models.families import Response, find_family
 from marglik.models.families.whole import WholeFamily
 from marglik.models.formula import Formula, Side, Term, parse_formula
 from marglik.models.frame import Frame, build_frame
+from marglik.models.gaps import Gaps
 from marglik.models.prior_assignment import assign_effect_priors, assign_priors
 from marglik.models.priors import Priors
 from marglik.models.random_terms import (
@@ -85,6 +86,12 @@ class Model:
         table of pairs with their values, or ``(matrix, levels)``; or a dict by grouping factor.
     ties
         For the cox family: ``"breslow"`` (the default) or ``"efron"``.
+    censored
+        ``(lower, upper)``: a response at or beyond a limit is known only to lie there. Or a column
+        that holds ``left``, ``none`` or ``right`` (or -1, 0 or 1) for each row.
+    missing, missing_odds
+        ``"impute"`` keeps the rows that lack only their response. The log odds that a response is
+        missing rise by ``missing_odds`` for each unit of it; 0 is missing at random.
     functions
         Further functions that the formula may call, by name.
 
@@ -113,6 +120,9 @@ class Model:
         covariance: Any = None,
         precision: Any = None,
         ties: str | None = None,
+        censored: str | tuple[float | None, float | None] | None = None,
+        missing: str = "drop",
+        missing_odds: float = 0.0,
         functions: Functions | None = None,
     ) -> None:
         #: The arguments but for the data and functions; a saved file makes the model from them.
@@ -140,7 +150,8 @@ class Model:
         variables = [*parsed.variables, *(v for side in sides.values() for v in side.variables)]
         variables += whole.variables if whole else ()
         groups = [*parsed.groups, *(v for side in sides.values() for v in side.groups)]
-        frame = build_frame(table, variables, extras, functions or {}, groups)
+        gaps = Gaps(table, parsed.response, censored, missing, missing_odds)
+        frame = build_frame(gaps.filled, variables, extras, functions or {}, groups)
         #: The positions, in the table, of the rows that are used.
         self.rows = frame.rows
         self.table_rows = len(table)
@@ -196,6 +207,7 @@ class Model:
         self.effect_priors = assign_effect_priors(
             self.priors, self.terms, self.family, self.dispersion
         )
+        gaps.attach(self)
 
     def _whole_outcome(self, parsed: Formula, ties: str | None) -> "WholeOutcome | None":
         if self.family.name != "cox" and (ties or parsed.response.label.startswith("Surv(")):
