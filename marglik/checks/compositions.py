@@ -5,8 +5,6 @@ or beta-binomial. The effects are carried along as a normal vector, whose mean a
 matched after each count by quasi-random importance sampling in the row's own predictors.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,28 +14,13 @@ from marglik.errors import InputError
 from marglik.models.families import Response
 from marglik.models.families.multinomial import Multinomial
 from marglik.numerics.arrays import Floats
+from marglik.numerics.normal_points import normal_points
+from marglik.samplers.runner import Runner
 
 MAX_JOINED = 3000
-_POINTS = 1024
-# The points are this much wider than what they stand for, so that they reach its tails.
-_WIDER = 1.2
 
 
-@cache
-def normal_points(dimension: int, count: int = _POINTS) -> tuple[Floats, Floats]:
-    """Points and weights that average over a standard normal vector."""
-    from scipy.stats import qmc
-
-    uniform = qmc.Sobol(dimension, rng=np.random.default_rng(0)).random(count // 2)
-    points = special.ndtri(np.concatenate([uniform, 1 - uniform])) * _WIDER ** (dimension**-0.5 * 2)
-    weights = special.softmax(
-        -0.5 * (points**2).sum(axis=1) * (1 - _WIDER ** (dimension**-0.5 * -4))
-    )
-    root = np.linalg.cholesky((points.T * weights) @ points)
-    return np.linalg.solve(root, points.T).T, weights
-
-
-def count_tails(family: Multinomial, y: Floats, eta: Floats, log_shape: float, k: int) -> Floats:
+def count_tails(family: Multinomial, y: Floats, eta: Floats, log_shape: Any, k: int) -> Floats:
     """The four tails of ``residuals.tails_of`` for category k, given its row's earlier ones."""
     law, logit, log_own = family.split(eta, log_shape, k)
     count, left = y[..., k], y[..., k:].sum(axis=-1)
@@ -49,9 +32,9 @@ def one_step_tails(
     family: Multinomial,
     y: Floats,
     eta: Floats,
-    log_shape: float,
+    log_shapes: Floats,
     loadings: Any,
-    report: Callable[[int], None],
+    runner: Runner,
 ) -> Floats:
     """Those tails as (tail, row, category), with standard normal effects integrated out.
 
@@ -85,11 +68,11 @@ def one_step_tails(
             roots, turn = np.sqrt(sizes[is_kept]), turn[:, is_kept]
             centre, gain = eta[i] + design @ mean, (turn / roots).T @ across
             tails[:, i], shift, left = _through_row(
-                family, y[i], centre, (turn * roots).T, log_shape
+                family, y[i], centre, (turn * roots).T, log_shapes[i]
             )
             mean = mean + shift @ gain
             covariance -= gain.T @ (np.eye(len(roots)) - left) @ gain
-            report(done := done + 1)
+            runner.report("Filtering", done := done + 1, count)
     return tails
 
 
@@ -98,9 +81,9 @@ def _through_row(
 ) -> tuple[Floats, Floats, Floats]:
     """One row's tails, where eta is ``centre + z @ root``; then z's mean and covariance."""
     size, width = root.shape
-    points, weights = normal_points(size) if size else (np.zeros((1, 0)), np.ones(1))
+    points, weights = normal_points(size)
     mean, spread, tails = np.zeros(size), np.eye(size), np.empty((4, width))
-    z, chances, standard = points, weights, np.log(weights) + 0.5 * (points**2).sum(axis=1)
+    z, chances, standard = points, weights, 0.5 * (points**2).sum(axis=1)
     for k in range(width):
         tails[:, k] = count_tails(family, y, centre + z @ root, log_shape, k) @ chances
         pooled = np.append(y[: k + 1], y[k + 1 :].sum())[None]
@@ -112,7 +95,7 @@ def _through_row(
                 [logs[:, 1 : k + 1], np.logaddexp.reduce(logs[:, k + 1 :], axis=1)]
             )
             gains = family.log_likelihood(so_far, eta, log_shape) - 0.5 * (z**2).sum(axis=1)
-            gains, power = gains + standard - np.log(weights), 1.0
+            gains, power = gains + standard, 1.0
             # A step that would leave few points goes only part of the way.
             while (chances := special.softmax(np.log(weights) + power * gains)) @ chances > (
                 5 * weights @ weights

@@ -119,30 +119,30 @@ class SurvivalLatent(FormulaLatent):
         return Baseline(hazards, self.outcome.strata, self.model.response.y[:, 1], rng)
 
     def simulated(
-        self,
-        values: Values,
-        rng: Generator,
-        rows: Model | None = None,
-        held: bool = False,
-        strata: Integers | None = None,
+        self, values: Values, rng: Generator, rows: Model | None = None, held: bool = False
     ) -> Floats:
-        """The columns of ``Surv``. New ``rows``, in these ``strata``, are followed from the start.
+        """The columns of ``Surv``. New ``rows`` are followed from the start.
 
         The model's own keep their entries and their censoring times, which are drawn where an
         event hid them (Davison and Hinkley 1997, algorithm 3.1).
         """
         start, known, status = self.model.response.y.T
         eta = self.given(values, rows, partial(Effects.drawn, rng=rng, held=held)).etas[0]
-        if rows is not None:
+        if rows is not None and rows.response.y.ndim == 1:
             start = known = np.full(len(eta), -np.inf)
             status = np.ones(len(eta))
-        baseline, strata = self.baseline(values), self.outcome.strata if rows is None else strata
-        assert strata is not None, "new rows need their strata"
+        baseline, strata = self.baseline(values), strata_of(rows or self.model)
         failure = baseline.failure_times(eta, strata, start, rng)
         end = np.minimum(censoring_times(self.model.response, known, rng), baseline.ends[strata])
         end = np.where(status > 0, end, known)
         columns = [start, np.minimum(failure, end), failure <= end]
         return np.column_stack(columns[np.isinf(start).any().astype(int) :])
+
+
+def strata_of(rows: Model) -> Integers:
+    """The stratum of each row of a Cox model, or of its new rows."""
+    assert isinstance(rows.outcome, Survival)
+    return rows.outcome.strata
 
 
 def _is_strata(variable: Expression) -> bool:
