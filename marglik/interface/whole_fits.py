@@ -120,7 +120,7 @@ class CoxFit(WholeFit):
             levels = np.exp(np.log(baseline.levels[:-1]) - baseline.shift)
         return pd.DataFrame({"cumulative_hazard": levels}, index)
 
-    def residuals(self, kind: str = "martingale") -> "pd.Series[float]":  # type: ignore[override]
+    def residuals(self, kind: str = "martingale") -> "pd.Series[float]":
         """Given the frailties: ``"martingale"``, ``"deviance"`` or ``"cox-snell"``."""
         (_, _, status), weights = self.model.response.y.T, self.model.response.weights
         expected = self._baseline.hazards.expected[:, 0] / weights
@@ -130,6 +130,11 @@ class CoxFit(WholeFit):
         if not isinstance(kind, str) or kind not in found:
             raise unknown("kind of residual for the cox family,", kind, found)
         return pd.Series(found[kind], self.model.row_labels, name=kind)
+
+    def _simulator(self) -> Any:
+        if self.model.random and self.integration == "exact":
+            raise InputError("This gamma frailty is integrated exactly, with nothing to check.")
+        return super()._simulator()
 
     def sections(self) -> list[Any]:
         heading, *others = cast(list[Any], super().sections())
@@ -154,7 +159,7 @@ class MultinomialFit(WholeFit):
         """The chance of each category in each row used, given the effects."""
         return self._by_row(self._family.mean(self._given[0]))
 
-    def residuals(  # type: ignore[override]
+    def residuals(
         self,
         kind: str = "pearson",
         *,
@@ -172,7 +177,11 @@ class MultinomialFit(WholeFit):
         kinds = ("response", "pearson", "quantile", "osa")
         if not isinstance(kind, str) or kind not in kinds:
             raise unknown(f"kind of residual for the {self._family.name} family,", kind, kinds)
-        (y, trials, weights, _), (eta, logs), family = self.model.response, self._given, self._family
+        (y, trials, weights, _), (eta, logs), family = (
+            self.model.response,
+            self._given,
+            self._family,
+        )
         chances, trials = family.mean(eta), np.where(trials > 0, trials, np.nan)[:, None]
         if kind == "response":
             return self._by_row(y / trials - chances)
@@ -185,7 +194,9 @@ class MultinomialFit(WholeFit):
                 fixed, loadings = self._effects_apart()
                 tails = compositions.one_step_tails(family, y, fixed, logs, loadings, runner)
             else:
-                each = [compositions.count_tails(family, y, eta, logs, k) for k in range(eta.shape[1])]
+                each = [
+                    compositions.count_tails(family, y, eta, logs, k) for k in range(eta.shape[1])
+                ]
                 tails = np.stack(each, axis=-1)
             scores = normal_scores(tails.reshape(4, -1), runner.generator()).reshape(eta.shape)
         has_left = y[:, ::-1].cumsum(axis=1)[:, :0:-1] > 0
@@ -217,7 +228,9 @@ class MultinomialFit(WholeFit):
         return given.etas[0].reshape(count, -1), np.broadcast_to(given.log_dispersion, count)
 
     def _by_row(self, values: Floats) -> pd.DataFrame:
-        return pd.DataFrame(values, self.model.row_labels, pd.Index(self.categories, name="category"))
+        return pd.DataFrame(
+            values, self.model.row_labels, pd.Index(self.categories, name="category")
+        )
 
 
 def fit_class(model: Model) -> type[StructuredFit]:

@@ -59,7 +59,8 @@ def predict(
     needs = replace(request.needs, noise=times is not None)
     rows = _coded(model, data, needs, given, new_groups)
     job: Outlook = Risks(latent, rows.model, request)
-    columns, notes = None, list(rows.notes)
+    columns: pd.Index | None = None
+    notes = list(rows.notes)
     if isinstance(model.outcome, Composition):
         job = Chances(latent, rows.model, request)
         columns = pd.Index(model.outcome.family.categories, name="category")

@@ -70,7 +70,9 @@ class Outlook(ABC):
         """(row, predictor), plain or traced; unknown effects are at their means."""
         values, mean = {**values, **self.latent.model.held}, self.latent.means[0]
         is_conditional = self.request.kind.name == "conditional"
-        eta = mean(values, self.rows, *standard) if is_conditional else mean.fixed(values, self.rows)
+        eta = (
+            mean(values, self.rows, *standard) if is_conditional else mean.fixed(values, self.rows)
+        )
         return eta.reshape(len(self.rows.rows), -1)
 
     def _unknown(self, values: Values) -> list[tuple[Effects, Floats]]:
@@ -88,7 +90,9 @@ class Outlook(ABC):
             return self.working(eta[None], np.ones(1), more)
         unknown = self._unknown(values)
         scores, weights = normal_points(len(unknown))
-        nodes = np.array([e.quantiles(values, z) for (e, _), z in zip(unknown, scores.T, strict=True)])
+        nodes = np.array(
+            [e.quantiles(values, z) for (e, _), z in zip(unknown, scores.T, strict=True)]
+        )
         loadings, parts = np.array([loading for _, loading in unknown]), []
         width = eta.shape[1] if more is None else more.shape[1]
         for part in spans(len(eta), _CELLS // (len(weights) * width) + 1):

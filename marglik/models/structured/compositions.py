@@ -73,7 +73,7 @@ class Composition(WholeOutcome):
             names,
             design.terms * self.width,
             np.zeros(len(names)),
-            np.kron(eye, design.moments),
+            np.kron(eye, design.moments).astype(float),
         )
 
     def _long_terms(self, term: RandomTerm) -> list[RandomTerm]:
@@ -137,7 +137,7 @@ class Composition(WholeOutcome):
             is_shared = any(held & set(a.names) and set(a.names) - held for a in twin.assignments)
             level = level * LATENT_VARIANCES["logit"] ** 0.5 / LEVEL_SD
             level = level if is_shared else level * (constant != 0)
-        spread = np.kron(pairs, np.vstack([level, short.spread]))
+        spread: Any = np.kron(pairs, np.vstack([level, short.spread]))
         twin.design = replace(twin.design, spread=spread[:, list(map(full.index, twin.coef_names))])
         twin.family = Logit() if self.family.dispersion is None else BetaBinomial()
         trials, weights = (np.repeat(own, width) for own in twin.response[1:3])
