@@ -14,7 +14,7 @@ from marglik.interface.fit_results import Fit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.saving import models
-from marglik.interface.structured_fit import StructuredFit
+from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
 from marglik.likelihood.joint.restoring import restored_joint, summit_of
@@ -87,7 +87,7 @@ def joint_fit_from(record: dict[str, Any]) -> LatentFit:
 def _unfitted(model: Any, method: str | None) -> tuple[type[LatentFit], Latent]:
     """The class of a model's fit, and the density whose Laplace fit that is."""
     if isinstance(model, Model):
-        return StructuredFit, likelihood_of(model, str(method))
+        return fit_class(model), likelihood_of(model, str(method))
     kind = NonlinearFit if isinstance(model, NonlinearModel) else LatentFit
     return kind, model.restricted() if method == "reml" else model
 
