@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
-from scipy import sparse
 
 from marglik.checks.laplace import joint_score_test
 from marglik.errors import InputError, unknown
@@ -24,6 +23,7 @@ from marglik.models.custom import bounded, entry_names
 from marglik.models.latent import Latent, Values
 from marglik.models.own_latent import LatentModel
 from marglik.numerics.arrays import Floats
+from marglik.numerics.tracing.terms import rows_of, stacked
 from marglik.samplers.runner import Runner, whole_number
 
 _RULES = {"exact": "exact", "laplace": "Laplace", "laplace2": "second-order Laplace"}
@@ -82,7 +82,7 @@ class LatentFit(Report):
         """The ``estimate`` and ``se`` of each entry that is not random, as ``profile`` names it."""
         values = [np.ravel(self.values[name])[j] for name, j in self._entries.values()]
         columns = {"estimate": values, "se": np.sqrt(np.diag(self.covariance_matrix))}
-        table = pd.DataFrame(columns, pd.Index(list(self._entries)), dtype=float)
+        table = pd.DataFrame(columns, self.covariance_matrix.index, dtype=float)
         for name, bound in self._bounds_reached.items():
             table.loc[name] = bound, math.nan
         return table
@@ -236,8 +236,9 @@ class LatentFit(Report):
 
     @cached_property
     def _jacobian(self) -> Any:
-        rows = [self.estimate.quantities[name][1][[j]] for name, j in self._entries.values()]
-        return sparse.vstack([sparse.csr_array((0, self._latent.size)), *rows], format="csr")
+        found = self.estimate.quantities
+        rows = [rows_of(found[name][1], np.array([j])) for name, j in self._entries.values()]
+        return stacked(rows).matrix(self._latent.size)
 
     @cached_property
     def _bounds_reached(self) -> dict[str, float]:

@@ -118,11 +118,10 @@ class Latent(ABC):
         return {k: v for k, v in vars(self).items() if k not in ("joint", "_shown", "_programs")}
 
     def unpacked(self, point: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Each parameter's value at a point, and the log Jacobian of that."""
+        """Each parameter's value at a point, and terms that add up to its log Jacobian."""
         values, logs, layout = {}, {}, self.layout
         for name, at in self.spans.items():
-            value, log = bounded(point[at], layout.lower[at], layout.upper[at])
-            logs[name] = log.sum()
+            value, logs[name] = bounded(point[at], layout.lower[at], layout.upper[at])
             if name in self.bases:
                 value, logs[name] = self.bases[name] @ value, np.linalg.slogdet(self.bases[name])[1]
             values[name] = value.reshape(layout.shapes[name]) if layout.shapes[name] else value[0]
@@ -151,7 +150,7 @@ class Latent(ABC):
             raise InputError(
                 f"The log density has shape {total.shape}; return its sum, one number."
             )
-        return TracedJoint(sum((logs[name] for name in self.random), total), self.size)
+        return TracedJoint(sum((np.sum(logs[name]) for name in self.random), total), self.size)
 
     @cached_property
     def _shown(self) -> dict[str, Traced]:

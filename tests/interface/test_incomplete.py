@@ -216,3 +216,15 @@ def test_the_command_line_censors(capsys):
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(ml.InputError, match=message):
         ml.Model(TOBIN, table("incomplete/tobin"), **options)
+
+
+def test_intervals_for_censored_responses_hold_their_level():
+    rng, shares = np.random.default_rng(3), []
+    for _ in range(120):
+        x = rng.normal(size=30)
+        y = x + rng.normal(size=30)
+        found = ml.fit(ml.Model("y ~ x", {"x": x, "y": y}, censored=(-0.2, None))).impute(0.8)
+        shares.append(
+            ((found["lower"] < y[found.index]) & (y[found.index] < found["upper"])).mean()
+        )
+    assert abs(np.mean(shares) - 0.8) < 3 * stats.sem(shares)

@@ -94,7 +94,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def mapped(self, matrix: Any, shape: tuple[int, ...]) -> "Traced":
         """The product of a constant matrix and the flat entries."""
-        return Traced("map", (self,), shape, sparse.csr_array(matrix, dtype=float))
+        return Traced("map", (self,), shape, _compressed(matrix))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         options.pop("out", None)  # x += y makes a new array.
@@ -142,6 +142,12 @@ class Traced(NDArrayOperatorsMixin):
             "A parameter cannot be passed to the math module or stored in an array. Use NumPy's "
             "functions, and build arrays with np.stack or np.concatenate."
         )
+
+
+def _compressed(matrix: Any) -> Any:
+    """SciPy takes longer to check a small matrix than to use it."""
+    is_ready = isinstance(matrix, sparse.csr_array) and matrix.dtype == float
+    return matrix if is_ready else sparse.csr_array(matrix, dtype=float)
 
 
 def _rule(name: str) -> Callable[..., Any]:

@@ -32,6 +32,8 @@ def opaque(function: Callable[[Floats], tuple[float, Floats]], arguments: Any) -
 
 
 def _sum(x: Traced, axis: Any = None, keepdims: bool = False) -> Traced:
+    if x.size == 1 and axis is None and not keepdims:
+        return x.reshape(())
     kept = np.zeros(x.shape, bool).sum(axis=axis, keepdims=True).shape
     sums = np.broadcast_to(np.arange(math.prod(kept)).reshape(kept), x.shape).ravel()
     ends = np.arange(math.prod(kept) + 1) * (x.size // max(math.prod(kept), 1))

@@ -5,7 +5,6 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from marglik.numerics.arrays import Flags, Floats, Integers
 from marglik.numerics.tracing.graph import Graph, Node
@@ -103,8 +102,10 @@ class Program:
         """Each row's value, and the sparse matrix of its derivatives."""
         values, slopes = self.rows(point)
         which, rows, targets, factors = self._layout
-        shape = (len(values), len(point))
-        return values, sparse.csr_array((slopes[which, rows] * factors, (rows, targets)), shape)
+        order, counts = np.argsort(rows, kind="stable"), np.bincount(rows, minlength=len(values))
+        links = Links(counts, targets[order], (slopes[which, rows] * factors)[order])
+        (matrix := links.matrix(len(point))).sum_duplicates()
+        return values, matrix
 
     def pulled_back(self, slopes: Floats, weights: Floats, size: int) -> Floats:
         """The gradient of the rows' weighted sum, from the slopes that ``rows`` gives."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from marglik.errors import InputError
 from marglik.numerics.arrays import Floats, Integers
@@ -36,6 +37,11 @@ class Links:
     def owners(self) -> Integers:
         """The row of each entry."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    def matrix(self, width: int) -> Any:
+        """As SciPy holds it."""
+        ends = np.concatenate([[0], np.cumsum(self.counts)])
+        return sparse.csr_array((self.factors, self.targets, ends), (len(self.counts), width))
 
 
 def rows_of(matrix: Any, rows: Integers) -> Links:
