@@ -27,6 +27,7 @@ from marglik.interface.simulated_tests import BootstrapTest, LaplaceCheck
 from marglik.interface.structured_fit import StructuredFit
 from marglik.interface.study import Study
 from marglik.interface.tables import read_table
+from marglik.interface.whole_fits import CoxFit, MultinomialFit
 from marglik.models import logpdf
 from marglik.models.custom import CustomModel, Parameter
 from marglik.models.model import Model
@@ -62,6 +63,7 @@ __all__ = [
     "Bootstrap",
     "BootstrapTest",
     "Cauchy",
+    "CoxFit",
     "CustomModel",
     "Draws",
     "EffectIntervals",
@@ -86,6 +88,7 @@ __all__ = [
     "MarginalMeans",
     "Model",
     "ModelComparison",
+    "MultinomialFit",
     "MultivariateNormal",
     "NonlinearFit",
     "NonlinearModel",

@@ -1,5 +1,6 @@
 """The profile of a Laplace criterion in any parameter, effect or reported quantity."""
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -201,7 +202,8 @@ def _with_outer(found: JointEstimate, label: str, used: Integers) -> JointEstima
     integrated = np.setdiff1d(criterion.integrated, random) if len(random) else effects
     if len(integrated) + len(profiled) == len(criterion.inner):
         return found
-    other = type(criterion)(criterion.joint, integrated, profiled)
+    other = copy.copy(criterion)  # It keeps what a subclass knows of its model.
+    Laplace.__init__(other, criterion.joint, integrated, profiled)
     search = Search(other, other.outer, warped(model))
     state = other(found.state.point)
     # Re-estimating a variance at each value of its own effect leaves a pole at zero.
