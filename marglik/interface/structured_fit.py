@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations
 from typing import Any, NoReturn, Self, cast
@@ -16,12 +16,14 @@ from scipy import sparse, special
 
 from marglik.errors import InputError, ReliabilityWarning, unknown
 from marglik.interface import fit_tables, structured_summary
-from marglik.interface.fit_profile import normal_quantile
+from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.predicting import Predicting
 from marglik.interface.report import Section, jsonable
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
+from marglik.likelihood.level_search import integration_doubts
+from marglik.likelihood.levels import LevelQuadrature
 from marglik.likelihood.structured import (
     conditional_variances,
     estimate_structured,
@@ -31,6 +33,7 @@ from marglik.likelihood.structured import (
 from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.structured.formula_latent import FormulaLatent
+from marglik.models.structured.levels import is_awkward
 from marglik.numerics.arrays import Floats
 from marglik.prediction.structured import LatentSource
 
@@ -54,7 +57,15 @@ class StructuredFit(LatentFit, Predicting):
     @property
     def method(self) -> str:
         """``"ml"`` or ``"reml"``."""
+        if isinstance(criterion := self.estimate.criterion, LevelQuadrature):
+            return "ml" if criterion.tilt is None else "reml"
         return "reml" if set(self._latent.coefficients) & set(self._latent.random) else "ml"
+
+    @property
+    def integration(self) -> Any:
+        """What was used: ``"exact"``, ``"laplace"``, ``"laplace2"`` or the number of nodes."""
+        criterion = self.estimate.criterion
+        return criterion.nodes if isinstance(criterion, LevelQuadrature) else super().integration
 
     @property
     def bic(self) -> float:
@@ -178,6 +189,18 @@ class StructuredFit(LatentFit, Predicting):
         """What was done to the data, and what is special about the estimates."""
         return (*self.model.notes, *super().notes)
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why some estimates cannot be used as they stand."""
+        with calculating(self._latent):
+            return (*super().warnings, *integration_doubts(self.estimate))
+
+    def profile(self, name: str) -> Profile:
+        """The profile likelihood of one of ``parameters``. A REML fit is first redone by ML."""
+        if name not in self._entries:
+            raise unknown("parameter", name, self._entries)
+        return LatentFit.profile(self._by_ml, name)
+
     def effect_intervals(self, group: str, level: float = 0.95) -> pd.DataFrame:
         """A grouping factor's effects with their errors, by level and term; as in ``Fit``."""
         if group not in self.random_effects:
@@ -222,10 +245,19 @@ class StructuredFit(LatentFit, Predicting):
     def _latent(self) -> FormulaLatent:
         return cast(FormulaLatent, self.estimate.model)
 
+    @cached_property
+    def _by_ml(self) -> Self:
+        return (
+            self
+            if self.method == "ml"
+            else self.of(self.model, replace(self._settings, method="ml"))
+        )
+
     @property
     def _settings(self) -> Settings:
-        rule = "auto" if self.integration == "exact" else self.integration
-        return Settings(self.method, rule)  # type: ignore[arg-type]
+        rule = self.integration
+        is_chosen = isinstance(rule, int) and any(map(is_awkward, self._latent.effects))
+        return Settings(self.method, "auto" if is_chosen or rule == "exact" else rule)  # type: ignore[arg-type]
 
     @cached_property
     def _entries(self) -> dict[str, tuple[str, int]]:
@@ -259,7 +291,15 @@ class StructuredFit(LatentFit, Predicting):
         levels, terms = self._latent.variables[name].axes.values()
         return pd.Index(levels), pd.Index(terms)
 
+    @cached_property
+    def _by_laplace(self) -> Self:
+        return self.of(self.model, replace(self._settings, method="reml", integration="laplace"))
+
     def _degrees_of_freedom(self, contrasts: Floats) -> Floats:
+        """Where the coefficients are outer parameters, those of Laplace's REML fit serve."""
+        is_outer = not {*self._latent.profiled, *self._latent.random} & {"coef"}
+        if is_outer and self.model.family.is_normal and "coef" in self.values:
+            return self._by_laplace._degrees_of_freedom(contrasts)
         with calculating(self._latent):
             forms = sparse.csr_array(contrasts) @ self._jacobian[: len(self.coef)]
             variances = partial(inner_variances, self.estimate, jacobian=forms)

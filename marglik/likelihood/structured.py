@@ -10,9 +10,11 @@ from marglik.errors import InputError
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import JointEstimate, estimate_joint
 from marglik.likelihood.joint.laplace import State
+from marglik.likelihood.level_search import estimate_by_levels
 from marglik.models.model import Model
 from marglik.models.priors import Priors
 from marglik.models.structured.formula_latent import FormulaLatent
+from marglik.models.structured.levels import is_awkward
 from marglik.numerics.arrays import Floats
 
 # Derivatives in the variance parameters are differences over this many standard errors.
@@ -38,7 +40,14 @@ def estimate_structured(model: Model, settings: Settings) -> JointEstimate:
             "overdispersion and coef_from are for independent normal, gamma or beta effects. Here, "
             "use the negative_binomial or betabinomial family, or add (1 | row) to the formula."
         )
-    return estimate_joint(likelihood_of(model, settings.method), str(settings.integration))
+    latent, rule = likelihood_of(model, settings.method), settings.integration
+    is_wanted = any(map(is_awkward, latent.effects)) if rule == "auto" else isinstance(rule, int)
+    if not is_wanted or rule == 1:
+        return estimate_joint(latent, "laplace" if rule == 1 else str(rule))
+    found = estimate_by_levels(
+        likelihood_of(model, "ml"), latent, rule if isinstance(rule, int) else None
+    )
+    return found or estimate_joint(latent)
 
 
 def conditional_variances(estimate: JointEstimate, jacobian: Any) -> Floats:

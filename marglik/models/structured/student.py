@@ -2,7 +2,7 @@
 
 The engine's coordinate is z, and the effect is t with z² = (df - ½) log(1 + t² / df). The change of
 variables is exact. It leaves z a log-concave density within z⁴ / (48 (df - ½)²) of the normal's, so
-Laplace's method is right for a level with few rows too, where on t it loses 16% at 4 df.
+samplers and quadrature rules meet no heavy tail.
 """
 
 import math
@@ -38,7 +38,12 @@ def _constant(given: Floats) -> tuple[float, Floats]:
     return value / 2 + upper[0] - lower[0], np.array([slope / 2])
 
 
-def log_density(z: Any, df: Any) -> Any:
-    """That of a vector z, summed."""
+def log_constant(df: Any) -> Any:
+    """What ``kernel`` lacks of the log density."""
+    return opaque(_constant, np.stack([df]))
+
+
+def kernel(z: Any, df: Any) -> Any:
+    """The log density of each z, less that constant."""
     x = z * z / (df - 0.5)
-    return len(z) * opaque(_constant, np.stack([df])) - 0.5 * ((df - 1) * x + _log_growth(x)).sum()
+    return -0.5 * ((df - 1) * x + _log_growth(x))

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from marglik.models import logpdf
 from marglik.models.custom import Declaration, Parameter
 from marglik.models.effects import Conjugate, StudentEffects
 from marglik.models.latent import Values
@@ -94,13 +93,22 @@ class Effects:
         law, field = self.law(values), self.term.field
         if field is not None:
             return sum(field.log_density(column, values.get(self.rho)) for column in u)
+        constant = -0.5 * self.width * LOG_2PI
         if isinstance(law, StudentEffects):
-            return student.log_density(u[0], law.df)
-        if isinstance(law, Conjugate):
-            scale, kernel = values[self.sds][0], law.kernel
+            constant = student.log_constant(law.df)
+        elif isinstance(law, Conjugate):
             constant = opaque(partial(_conjugate_constant, law), values[self.sds])
-            return (kernel(scale * u[0])[0] / (scale * scale)).sum() + len(u[0]) * constant
-        return sum(logpdf.normal(column).sum() for column in u)
+        return sum((kernel.sum() for kernel in self.kernels(values, u)), len(u[0]) * constant)
+
+    def kernels(self, values: Values, u: Any) -> list[Any]:
+        """For each column of independent effects, each level's log density less a constant."""
+        law = self.law(values)
+        if isinstance(law, StudentEffects):
+            return [student.kernel(u[0], law.df)]
+        if isinstance(law, Conjugate):
+            scale = values[self.sds][0]
+            return [law.kernel(scale * u[0])[0] / (scale * scale)]
+        return [-0.5 * np.square(column) for column in u]
 
     def root(self, values: Values) -> list[list[Any]]:
         """The rows of L, up to the diagonal."""

@@ -1,0 +1,122 @@
+"""Fitting by quadrature in each level: how many nodes to take, and REML's adjustment."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from marglik.errors import InputError
+from marglik.likelihood.joint.estimate import JointEstimate, calculating, estimate_joint, warped
+from marglik.likelihood.joint.search import Search, Summit
+from marglik.likelihood.levels import LevelQuadrature
+from marglik.models.effects import StudentEffects
+from marglik.models.structured.formula_latent import FormulaLatent
+from marglik.models.structured.levels import Levels, is_awkward
+from marglik.numerics.arrays import Floats
+from marglik.numerics.vector import LOG_2PI
+
+LADDER = (21, 31, 45, 67, 101, 151, 227)
+# Rows times nodes.
+MAX_WORK = 30_000_000
+# A rule is enough if the next changes the log likelihood by less.
+_CLOSE = 2e-4
+# Third derivatives are differences over this many standard errors.
+_STEP = 0.2
+# Laplace's fit can run to a bound that the likelihood does not favour, so starts keep this near.
+_NEAR = 1.5
+_ENOUGH_ROWS = 30
+
+
+def estimate_by_levels(
+    latent: FormulaLatent, restricted: FormulaLatent, nodes: int | None
+) -> JointEstimate | None:
+    """ML; or REML, if the second model integrates the coefficients. None if it cannot be done."""
+    with calculating(latent):
+        levels = Levels.of(latent)
+        rules = [] if levels is None else _affordable(latent, levels, nodes)
+        if not rules and nodes is None:
+            return None
+        if not rules or (nodes or LADDER[0]) < 5:
+            raise InputError(
+                "Quadrature here needs 5 or more nodes, independent effects that all belong to one "
+                f"grouping factor, and at most {MAX_WORK:,} rows times nodes. Use "
+                "integration='auto' or 'laplace'."
+            )
+        point, own = (
+            estimate_joint(restricted).state.point.copy(),
+            latent.point_of(latent.layout.start),
+        )
+        point = np.where(warped(latent), point.clip(own - _NEAR, own + _NEAR), point)
+        while True:
+            rules = _enough(rules, point)
+            search = Search(rules[0], rules[0].outer, warped(latent))
+            summit = search.settle(rules[0](point))
+            if restricted.random != latent.random:
+                search, summit = _restricted(latent, search, summit)
+            if len(_enough(rules, point := summit.state.point)) == len(rules):
+                return JointEstimate(latent, search, summit)
+
+
+def _affordable(latent: FormulaLatent, levels: Levels, nodes: int | None) -> list[LevelQuadrature]:
+    most, others = MAX_WORK / len(latent.model.rows), len(levels.places) - 1
+    counts = [count for count in ([nodes] if nodes else LADDER) if count * 2**others <= most]
+    rules = (LevelQuadrature(latent, levels, count) for count in counts if others < 6)
+    return [rule for rule in rules if rule.points <= min(most, 5000)]
+
+
+def _enough(rules: list[LevelQuadrature], point: Floats) -> list[LevelQuadrature]:
+    """The rules from the first that agrees with the next."""
+    value = rules[0](point).value
+    for k, finer in enumerate(rules[1:]):
+        if abs(value - (value := finer(point).value)) < _CLOSE:
+            return rules[k:]
+    return rules[-1:]
+
+
+def _restricted(latent: FormulaLatent, search: Search, summit: Summit) -> tuple[Search, Summit]:
+    """Tilt the likelihood by the adjustment's slope, until the maximum stays put."""
+    for _ in range(40):
+        before, search = summit.state.point, _tilted(latent, search, summit)
+        summit = search.settle(search.criterion(before))
+        move = (summit.state.point - before)[search.free]
+        if abs(move @ summit.information @ move) < 1e-4:
+            return search, summit
+    return search, replace(summit, converged=False)
+
+
+def _tilted(latent: FormulaLatent, search: Search, summit: Summit) -> Search:
+    """With -½ log det(I / 2π) of the coefficients, and its gradient along their profile."""
+    rule, state, information = search.criterion, summit.state, summit.information
+    assert isinstance(rule, LevelQuadrature)
+    is_coef = np.isin(search.free, latent.places(latent.coefficients))
+    sizes, axes = np.linalg.eigh(own := information[np.ix_(is_coef, is_coef)])
+    steps = np.zeros((len(sizes), latent.size))
+    steps[:, search.free[is_coef]] = _STEP * (axes / np.sqrt(np.abs(sizes))).T
+    slope = np.zeros(latent.size)
+    for step in rule.drift(state, steps):
+        both = rule(state.point + step).gradient + rule(state.point - step).gradient
+        slope[search.free] += (both / 2 - state.gradient)[search.free] / _STEP**2
+    pulled = np.linalg.solve(own, slope[search.free[is_coef]]) @ information[is_coef]
+    slope[search.free] -= pulled
+    volume = sum(np.linalg.slogdet(latent.bases[name])[1] for name in latent.coefficients)
+    value = volume + 0.5 * float(len(sizes) * LOG_2PI - np.log(np.abs(sizes)).sum())
+    return Search(rule.tilted(state.point, value, slope), search.free, warped(latent))
+
+
+def integration_doubts(estimate: JointEstimate) -> list[str]:
+    """A warning where Laplace's method had to serve for such effects with few rows a level."""
+    latent = estimate.model
+    assert isinstance(latent, FormulaLatent)
+    if isinstance(estimate.criterion, LevelQuadrature):
+        return []
+    for effects in filter(is_awkward, latent.effects):
+        if np.median(np.bincount(effects.term.grouping.codes)) < _ENOUGH_ROWS:
+            kind = (
+                "Student-t effects"
+                if isinstance(effects.term.distribution, StudentEffects)
+                else "effects on a variance"
+            )
+            return [
+                f"Laplace's method is biased for {kind} with as few rows a level as "
+                f"{effects.group} has. Measure the bias with check_laplace(), or sample the model."
+            ]
+    return []
