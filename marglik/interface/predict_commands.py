@@ -27,6 +27,7 @@ from marglik.interface.report import Section, as_text
 from marglik.interface.sampled import Draws
 from marglik.interface.saving.files import load
 from marglik.interface.scheduler import connected
+from marglik.interface.structured_fit import StructuredFit
 from marglik.models.model import Model
 
 
@@ -83,7 +84,7 @@ class Estimation:
 
 def _notes(source: Fit | Draws) -> list[str]:
     """What the user should know about the fit or the draws."""
-    if isinstance(source, Fit):
+    if not isinstance(source, Draws):
         return [*source.notes, *(f"Warning: {warning}" for warning in source.warnings)]
     attrs = source.tree.attrs
     return [attrs["notes"], f"Seed {attrs['seed']}. {attrs['diagnosis']}"]
@@ -128,6 +129,7 @@ def predict(
     uncertainty: Repeated = None,
     new_groups: Flag = False,
     trials: str | None = None,
+    times: str | None = None,
     output: Path | None = None,
     as_json: AsJson = False,
     means: Means = _MEANS,
@@ -160,6 +162,8 @@ def predict(
         Take a level that the model has not seen as a new group.
     trials
         The new rows' trials, as a column's name or a number.
+    times
+        For the cox family: times at which to give the survival curves, as in "30,90,365".
     output
         A new CSV file for the table.
     as_json
@@ -183,7 +187,7 @@ def predict(
         raise InputError("--at, --contrasts and --means-weights need --means COLUMN.")
     rows = None if new is None else file.read(new)
     if is_saved:
-        if not isinstance(source := load(data), Fit | Draws):
+        if not isinstance(source := load(data), Fit | StructuredFit | Draws):
             raise InputError(f"{data} holds no fit or draws with a model, so it cannot predict.")
     else:
         built = model.build(str(formula), file.read(data), priors=priors.build())
@@ -212,13 +216,18 @@ def predict(
             uncertainty=uncertainty,
             new_groups=new_groups,
             trials=int(trials) if trials and trials.isdecimal() else trials,
+            times=None if times is None else times.split(","),
             seed=int(source.tree.attrs["seed"]) if isinstance(source, Draws) else None,
             workers=estimation.workers,
         )
         rows = pd.DataFrame(dict(columns)) if rows is None else rows
         read = [name for name in rows if name in columns]
+        own = rows[read].convert_dtypes()
+        if predicted.index.nlevels > 1:  # A line for each time or category.
+            predicted = predicted.reset_index(-1)
+            own = own.loc[predicted.index]
         tables, results = (
-            {"predictions": pd.concat([rows[read].convert_dtypes(), predicted], axis=1)},
+            {"predictions": pd.concat([own, predicted], axis=1).reset_index(drop=True)},
             {"predictions": predicted},
         )
         notes += predicted.attrs["notes"]
@@ -251,7 +260,9 @@ def _shown(table: pd.DataFrame, results: int) -> Section:
         for name, column in table.iloc[:, :-results].items()
     }
     for name, column in table.iloc[:, -results:].items():
-        if name != "df" or not (column == float("inf")).any():
+        if name in ("category", "time"):
+            cells[name] = column.map(str if name == "category" else "{:.10g}".format)
+        elif name != "df" or not (column == float("inf")).any():
             cells[name] = column.map(probability if str(name).startswith("p_") else number)
     return pd.DataFrame(cells).set_axis(pd.RangeIndex(1, len(table) + 1))
 
