@@ -1,6 +1,6 @@
 """The comparison that hypotheses on a formula's model make, or that two such models do."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,12 +9,18 @@ from scipy.linalg import block_diag
 
 from marglik.bayesfactor import hypotheses
 from marglik.bayesfactor.comparison import Comparison, Nesting, Quantity, Side
+from marglik.bayesfactor.correlations import Stated
 from marglik.bayesfactor.hypotheses import Effect, Restriction, effects_of
 from marglik.bayesfactor.prior_share import formula_bounds, union
-from marglik.bayesfactor.quantities import coefficient_quantities, variance_quantities
+from marglik.bayesfactor.quantities import (
+    coefficient_quantities,
+    structured_quantities,
+    variance_quantities,
+)
 from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.specified import Specified, require_same_data, require_same_improper_parts
 from marglik.bayesfactor.statements import solved, spelled_out
+from marglik.bayesfactor.structured import FormulaTarget, Structured, specify
 from marglik.errors import InputError
 from marglik.models.model import Model
 from marglik.models.region import Region
@@ -23,7 +29,7 @@ from marglik.samplers.marginal.target import MarginalTarget
 from marglik.samplers.runner import Runner
 from marglik.samplers.target import Target
 
-type Posterior = Target | MarginalTarget
+type Posterior = Target | MarginalTarget | FormulaTarget
 
 
 class _Claim(NamedTuple):
@@ -41,17 +47,20 @@ class _Tested(NamedTuple):
     rows: Floats
     names: Set[str]
     effects: Set[Effect]
+    correlations: Sequence[Stated] = ()
 
 
 def of_text(model: Model, null: str, alternative: str | None, runner: Runner) -> Comparison:
     """Two hypotheses on one model; with no alternative, the model itself is that."""
     design, size = model.design, len(model.coef_names)
-    texts = [hypotheses.read(model, text) for text in spelled_out(null, alternative)]
+    read = [hypotheses.read(model, text) for text in spelled_out(null, alternative)]
+    texts, stated = [text for text, _ in read], [own for _, own in read]
     absent = [hypotheses.named_effects(model, text.absent) for text in texts]
     for text, own in zip(texts, absent, strict=True):
         if own & hypotheses.named_effects(model, text.present):
             raise InputError(f"{text.label!r} says that a variance both is and is not 0.")
-    solutions, pieces, rows = solved(texts, differ_otherwise=absent[0] != absent[1])
+    differ = absent[0] != absent[1] or stated[0] != stated[1]
+    solutions, pieces, rows = solved(texts, differ_otherwise=differ)
     regions = [tuple(filter(None, map(Region.of, own))) for own in pieces]
     constant, center = design.constant_direction(), np.zeros(size)
     level_tested = constant is not None and bool(
@@ -60,17 +69,21 @@ def of_text(model: Model, null: str, alternative: str | None, runner: Runner) ->
     if len(rows):
         anchors = next(own for text in texts for own in text[:2] if len(own))
         center = hypotheses.center_of(design, np.unique(anchors, axis=0))
-    full = Specified.of(model, level_tested=level_tested, null_value=center)
+    full = specify(model, level_tested=level_tested, null_value=center)
+    if any(regions) and isinstance(full, Structured) and len(full.latent.means) > 1:
+        raise InputError("Each category has its own coefficient, so only equalities can be tested.")
     claims = []
-    for text, solution, gone, region in zip(texts, solutions, absent, regions, strict=True):
+    for (text, (held, ranges)), solution, gone, region in zip(
+        read, solutions, absent, regions, strict=True
+    ):
         claims.append(_Claim(text.label, full, None, region))
-        if len(solution.tested) or gone:
-            smaller = hypotheses.restricted(model, solution, gone)
+        if len(solution.tested) or gone or held or ranges:
+            smaller = hypotheses.restricted(model, solution, gone, held)
             own_center = center[solution.kept]
-            specified = Specified.of(smaller, level_tested=level_tested, null_value=own_center)
-            claims[-1] = _Claim(text.label, specified, Restriction.of(solution), region)
+            inner = specify(smaller, ranges, level_tested=level_tested, null_value=own_center)
+            claims[-1] = _Claim(text.label, inner, Restriction.of(solution), region)
     names = {name for name, column in zip(design.names, rows.T, strict=False) if column.any()}
-    return _compared(claims, full, _Tested(rows, names, absent[0] ^ absent[1]), runner)
+    return _compared(claims, full, _Tested(rows, names, absent[0] ^ absent[1], stated), runner)
 
 
 def of_models(model: Model, null: Model, runner: Runner) -> Comparison:
@@ -80,10 +93,10 @@ def of_models(model: Model, null: Model, runner: Runner) -> Comparison:
     for large, small in ((model, null), (null, model)):
         if restriction := hypotheses.nest(large, small):
             constants = [each.design.constant_direction() is not None for each in (large, small)]
-            full = Specified.of(large)
+            full = specify(large)
             if constants == [True, False] and full.prior.flat:  # Else it is as in ``evidence``.
-                full = Specified.of(large, level_tested=True, null_value=restriction.origin)
-            inner = Specified.of(small)
+                full = specify(large, level_tested=True, null_value=restriction.origin)
+            inner = specify(small)
             extra = len(restriction.tested) + len(full.others) - len(inner.others)
             if extra > 0 and set(inner.others) <= set(full.others):
                 claims = [_Claim(small.formula, inner, restriction), _Claim(large.formula, full)]
@@ -93,7 +106,7 @@ def of_models(model: Model, null: Model, runner: Runner) -> Comparison:
                 rows = np.column_stack([rows * involved, -rows @ restriction.origin])
                 claims = claims if large is model else claims[::-1]
                 return _compared(claims, full, _Tested(rows, names, effects), runner)
-    claims = [_Claim(each.formula, Specified.of(each)) for each in (null, model)]
+    claims = [_Claim(each.formula, specify(each)) for each in (null, model)]
     names = set(model.coef_names) ^ set(null.coef_names)
     return _compared(claims, None, _Tested(np.zeros((0, 0)), names, effects), runner)
 
@@ -103,11 +116,14 @@ def _compared(
 ) -> Comparison:
     require_same_improper_parts(claims[1].specified, claims[0].specified)
     everything = dict.fromkeys([*([full] if full else []), *(claim.specified for claim in claims)])
-    posteriors = {specified: specified.posterior(runner) for specified in everything}
+    posteriors: dict[Specified, Posterior] = {own: own.posterior(runner) for own in everything}
     quantities: tuple[Quantity, ...] = ()
-    if full:
-        quantities = coefficient_quantities(posteriors[full], full.model.coef_names, tested.rows)
-        quantities += variance_quantities(posteriors[full], tested.effects)
+    raw = posteriors[full] if full else None
+    if isinstance(raw, FormulaTarget):
+        quantities = structured_quantities(raw, tested.rows, tested.effects, tested.correlations)
+    elif full and raw:
+        quantities = coefficient_quantities(raw, full.model.coef_names, tested.rows)
+        quantities += variance_quantities(raw, tested.effects)
 
     covers = [block.covers for own in everything for block in own.prior.blocks]
     covered = {name for names in covers if names & tested.names for name in names}
@@ -141,6 +157,8 @@ def _compared(
 def _widened(raw: Posterior, tested: _Tested, factor: float) -> Posterior:
     if factor == 1:
         return raw
+    if isinstance(raw, FormulaTarget):
+        return raw.widened(tested.names, tested.effects, factor)
     raw = replace(raw, prior=raw.prior.widened(tested.names, factor))
     return raw.widened(tested.effects, factor) if isinstance(raw, MarginalTarget) else raw
 
@@ -152,5 +170,6 @@ def _nesting(large: Specified, small: Specified, restriction: Restriction) -> Ne
     tested = block_diag(restriction.tested, np.delete(unit, kept, axis=0))
     shared = block_diag(restriction.nuisance, unit[kept])
     # A flat tested parameter, which both sides fix, has no pseudo-prior.
-    is_exact = large.mixed is None and len(large.prior.flat) == len(small.prior.flat)
+    is_regression = large.mixed is None and not isinstance(large, Structured)
+    is_exact = is_regression and len(large.prior.flat) == len(small.prior.flat)
     return Nesting(origin, tested, shared, restriction if is_exact else None)

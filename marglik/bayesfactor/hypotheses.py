@@ -1,12 +1,13 @@
 """The smaller model that a hypothesis makes of a formula's, and how one model lies in another."""
 
-import copy
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import qr
 
+from marglik.bayesfactor.correlations import Stated, fields_of, parted, spellings
 from marglik.bayesfactor.linear import Solution
 from marglik.bayesfactor.statements import Statements, parse
 from marglik.errors import InputError
@@ -14,6 +15,7 @@ from marglik.models.columns import as_factor
 from marglik.models.design import Design, is_factor
 from marglik.models.model import Model
 from marglik.models.prior_assignment import find_effects
+from marglik.models.random_terms import RandomTerm
 from marglik.numerics.arrays import Floats
 
 #: A grouping factor's name, and the name of a column whose effect varies by it.
@@ -39,7 +41,7 @@ class Restriction:
         return cls(origin, basis, tested, np.eye(len(origin))[kept])
 
 
-def read(model: Model, text: str | None) -> Statements:
+def read(model: Model, text: str | None) -> tuple[Statements, Stated]:
     """A hypothesis on a model. A factor's level stands for its coefficient, a reference for 0."""
     design = model.design
     meanings: dict[str, list[list[int]]] = {}
@@ -52,49 +54,56 @@ def read(model: Model, text: str | None) -> Statements:
                     meanings.setdefault(key, []).append(at)
     levels = {level: found[0] for level, found in meanings.items() if len(found) == 1 and level}
 
+    size, correlations = len(design.names), spellings(model)
+
     def find(name: str) -> list[int]:
+        if name.strip("`") in correlations:
+            return [size + correlations[name.strip("`")]]
         try:
             return design.find(name)
         except InputError as error:  # The notes say if it was dropped as aliased.
             if name.strip("`") in levels:
                 return levels[name.strip("`")]
             hints = ["For a random effect, write var(g) = 0 or var(x | g) = 0."] * bool(
-                model.random
+                effects_of(model)
             )
+            hints += [f"For a correlation, write {name} = 0." for name in fields_of(model)]
             raise InputError(" ".join([str(error), *hints, *model.notes])) from None
 
     # A level such as 1-2 or <5 is arithmetic unless it is in backticks.
     words = [level for level in levels if level[0].isalpha()]
-    return parse(text, len(design.names), [*design.names, *design.terms, *words], find)
+    names = [*design.names, *design.terms, *words, *correlations]
+    return parted(model, parse(text, size + len(fields_of(model)), names, find))
 
 
 def effects_of(model: Model) -> list[Effect]:
     """Each column of each random term."""
-    return [(term.grouping.name, name) for term in model.random for name in term.names]
+    return [(term.group, name) for term in _with_variances(model) for name in term.names]
+
+
+def _with_variances(model: Model) -> list[RandomTerm]:
+    return [term for term in model.terms if term.role != "residual"]
 
 
 def named_effects(model: Model, keys: tuple[str, ...]) -> set[Effect]:
     """The effects that keys such as ``"g"`` and ``"x | g"`` name."""
-    if keys and not model.random:
+    if keys and not effects_of(model):
         raise InputError(f"The model has no random effects; add (1 | {keys[0]}) to its formula.")
-    return {effect for key in keys for effect in find_effects(key, model.random)[1]}
+    return {effect for key in keys for effect in find_effects(key, _with_variances(model))[1]}
 
 
-def restricted(model: Model, solution: Solution, absent: set[Effect]) -> Model:
-    """The model whose coefficients meet some equalities, and which lacks some random effects."""
+def restricted(
+    model: Model, solution: Solution, absent: set[Effect], held: Mapping[str, float]
+) -> Model:
+    """The model that meets some equalities, lacks some random effects and holds correlations."""
     origin, basis, kept, _ = solution
     gone = {j: origin[j] for j in range(len(origin)) if j not in kept}
-    smaller, design = model.pinned(gone) if gone else copy.copy(model), model.design
+    smaller, design = (model.pinned(gone) if gone else model).without_effects(absent), model.design
     if basis[list(gone)].any():
         matrix, mean, spread = design.matrix @ basis, design.mean @ basis, design.spread @ basis
         smaller.design = replace(smaller.design, matrix=matrix, mean=mean, spread=spread)
-    terms = []
-    for term in model.random:
-        left = [j for j, name in enumerate(term.names) if (term.grouping.name, name) not in absent]
-        if left:
-            whole = len(left) == len(term.names)
-            terms.append(term if whole else replace(term, design=term.design.select(left)))
-    smaller.random = tuple(terms)
+    for name, value in held.items():
+        smaller = smaller.holding(name, value)
     return smaller
 
 

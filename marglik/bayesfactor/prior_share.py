@@ -14,6 +14,7 @@ from marglik.bayesfactor.estimate import Estimate
 from marglik.bayesfactor.importance import INFLATION, REPLICATES, sobol
 from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.specified import PROPER
+from marglik.bayesfactor.structured import FormulaTarget
 from marglik.errors import InputError
 from marglik.models.joint_prior import JointPrior, log_scale_density
 from marglik.models.priors import LogScaleDensity
@@ -61,7 +62,9 @@ class Combinations:
         return heights.mean(axis=0) / math.sqrt(2 * math.pi)
 
 
-def formula_bounds(region: Region, free: Sampled, raw: Target | MarginalTarget) -> Bounds:
+def formula_bounds(
+    region: Region, free: Sampled, raw: Target | MarginalTarget | FormulaTarget
+) -> Bounds:
     """The region with its prior probability.
 
     That is taken given σ if it depends on σ and σ has no proper prior of its own to average over.
@@ -104,7 +107,9 @@ def _total_share(shares: list[Callable[[Floats], Floats]], parameters: Floats) -
     return np.logaddexp.reduce([share(parameters) for share in shares])
 
 
-def _tabled_share(raw: Target | MarginalTarget, curve: Any, parameters: Floats) -> Floats:
+def _tabled_share(
+    raw: Target | MarginalTarget | FormulaTarget, curve: Any, parameters: Floats
+) -> Floats:
     return -np.expm1(curve(np.clip(raw.log_scale(parameters), curve.x[0], curve.x[-1])))
 
 

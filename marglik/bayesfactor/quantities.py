@@ -7,8 +7,10 @@ from functools import partial
 import numpy as np
 
 from marglik.bayesfactor.comparison import Comparison, Quantity
+from marglik.bayesfactor.correlations import Stated
 from marglik.bayesfactor.hypotheses import Effect, effects_of
 from marglik.bayesfactor.prior_share import Combinations, scale_densities
+from marglik.bayesfactor.structured import FormulaTarget
 from marglik.errors import InputError
 from marglik.models.priors import LogScaleDensity
 from marglik.numerics.arrays import Floats
@@ -35,7 +37,7 @@ def linear_forms(names: Sequence[str], rows: Floats) -> dict[str, tuple[Floats, 
 
 
 def coefficient_quantities(
-    raw: Target | MarginalTarget, names: Sequence[str], rows: Floats
+    raw: Target | MarginalTarget | FormulaTarget, names: Sequence[str], rows: Floats
 ) -> tuple[Quantity, ...]:
     """One for each combination of the coefficients."""
 
@@ -83,6 +85,34 @@ def variance_quantities(raw: Target | MarginalTarget, effects: Set[Effect]) -> t
         for j, effect in enumerate(effects_of(raw.likelihood.target.model))
         if effect in effects
     )
+
+
+def structured_quantities(
+    raw: FormulaTarget, rows: Floats, effects: Set[Effect], correlations: Sequence[Stated]
+) -> tuple[Quantity, ...]:
+    """The same for a model on the general engine, and its correlation parameters."""
+    latent, owners = raw.latent, raw.layout.owners
+
+    def quantity(text: str, entry: int, marks: Set[float]) -> Quantity:
+        def prior(parameters: Floats, grid: Floats) -> Floats:
+            return raw.along_entry(entry, grid, np.median(raw.values(parameters), axis=0))
+
+        least = raw.layout.lower[entry]
+        return Quantity(text, tuple(marks), lambda p: raw.values(p)[:, entry], prior, least)
+
+    found = list(coefficient_quantities(raw, latent.model.coef_names, rows))
+    found *= len(latent.means) == 1
+    for own in latent.effects:
+        for j, name in enumerate(own.term.names):
+            if (own.term.group, name) in effects:
+                found.append(
+                    quantity(f"sd({name} | {own.group})", owners.index(own.sds) + j, {0.0})
+                )
+    marks: dict[str, set[float]] = {}
+    for held, ranges in correlations:
+        for name, ends in ({name: (value,) for name, value in held.items()} | dict(ranges)).items():
+            marks.setdefault(name, set()).update(filter(math.isfinite, ends))
+    return (*found, *(quantity(name, owners.index(name), own) for name, own in marks.items()))
 
 
 def curves(comparison: Comparison) -> dict[str, dict[str, Floats]]:

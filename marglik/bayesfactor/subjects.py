@@ -6,7 +6,8 @@ from typing import NamedTuple
 from marglik.bayesfactor import custom_checks, custom_sides, formula_sides
 from marglik.bayesfactor.comparison import Comparison
 from marglik.bayesfactor.sampled import Sampled
-from marglik.bayesfactor.specified import Specified, require_same_data, require_same_improper_parts
+from marglik.bayesfactor.specified import require_same_data, require_same_improper_parts
+from marglik.bayesfactor.structured import specify
 from marglik.errors import InputError
 from marglik.models.custom import CustomModel
 from marglik.models.latent import Latent
@@ -28,7 +29,9 @@ def require_any_model(model: object) -> None:
 
 def latent_of(model: object) -> Latent | None:
     """The model as the general engine has it; None if it runs on another."""
-    return model if isinstance(model, Latent) else getattr(model, "latent", None)
+    return (
+        model if isinstance(model, Latent) else model.latent if isinstance(model, Model) else None
+    )
 
 
 def described(model: Model | CustomModel | Latent) -> tuple[str, str, tuple[str, ...]]:
@@ -74,7 +77,7 @@ def subject_of(model: AnyModel, runner: Runner) -> Subject:
         sampled = Sampled(custom_checks.posterior_of(model), runner)
         improper = custom_checks.improper_entries(sampled)
         return Subject(sampled, model.prior_description, improper)
-    specified = Specified.of(model)
+    specified = specify(model)
     sampled = Sampled(specified.posterior(runner), runner)
     return Subject(sampled, specified.description, specified.improper)
 
@@ -85,7 +88,7 @@ def comparable_subjects(models: list[AnyModel], runner: Runner) -> list[Subject]
     customs = [model for model in models if not isinstance(model, Model)]
     for model in formulas[1:]:
         require_same_data(formulas[0], model)
-        require_same_improper_parts(Specified.of(formulas[0]), Specified.of(model))
+        require_same_improper_parts(specify(formulas[0]), specify(model))
     for custom in customs:
         custom_checks.require_same_data(customs[0], custom)
         if formulas:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from marglik.bayesfactor.cross_check import Verdict, cross_check
 from marglik.bayesfactor.quantities import curves
+from marglik.bayesfactor.structured import specify
 from marglik.bayesfactor.subjects import (
     AnyModel,
     comparison_of,
@@ -25,7 +26,6 @@ from marglik.interface.sampling import TARGETS
 from marglik.models.custom import CustomModel
 from marglik.models.latent import Latent
 from marglik.models.model import Model
-from marglik.models.prior_resolution import resolve_prior
 from marglik.samplers.runner import Runner
 
 
@@ -178,7 +178,7 @@ def _arrays(draws: Any, var_names: Sequence[str] | None) -> dict[str, Any]:
 
 
 def _refuse_flat_slopes(model: Model) -> None:
-    design, flat = model.design, resolve_prior(model).flat
+    design, flat = model.design, specify(model).prior.flat
     if slopes := [
         name
         for name, v in flat.items()

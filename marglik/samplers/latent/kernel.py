@@ -34,6 +34,10 @@ class Orbit(NamedTuple):
     def steps(self) -> int:
         return min(math.ceil(_QUARTER_TURN / self.step), _MAX_STEPS)
 
+    def finer(self) -> "Orbit":
+        """With more steps."""
+        return Orbit(_QUARTER_TURN / (1.25 * self.steps + 0.25))
+
     def follow(
         self, x: Floats, slopes: Callable[[Floats], tuple[Any, Floats]], rng: Generator
     ) -> tuple[Floats, Any, float]:

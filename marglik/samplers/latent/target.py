@@ -12,6 +12,7 @@ import numpy as np
 from marglik.errors import InputError
 from marglik.likelihood.joint.estimate import calculating
 from marglik.models.latent import Latent
+from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.numerics.arrays import Floats, Integers
 from marglik.samplers.custom import CustomTarget
 from marglik.samplers.density import Density, Start
@@ -45,6 +46,8 @@ class LatentTarget(CustomTarget):
     @classmethod
     def of_latent(cls, model: Latent) -> Self:
         """A model's posterior."""
+        if isinstance(model, FormulaLatent) and model.model.outcome is None:
+            model.prior.require_proper_posterior()
         outer, prior = Outer(model), Prior(model.log_prior)
 
         def log_prior(coordinates: Floats) -> Floats:
@@ -119,6 +122,13 @@ class LatentTarget(CustomTarget):
         frames = self.frames
         steps = np.vstack([np.zeros(len(frames.spread)), _STEP * frames.spread.T])
         entries = frames.outer.entries(frames.center[frames.outer.places] + steps)[0]
+        # A hypothesis may have moved a bound past the centre, or next to it.
+        ends, whole = ([own.lower, own.upper] for own in (self.layout, frames.outer.layout))
+        sds = np.linalg.norm(entries[1:] - entries[0], axis=0) / _STEP
+        margins = np.minimum(sds / 2, (ends[1] - ends[0]) / 4) * np.not_equal(ends, whole).any(
+            axis=0
+        )
+        entries = entries + (entries[0].clip(ends[0] + margins, ends[1] - margins) - entries[0])
         near = np.linalg.solve(self.basis, (self.parameters_of(entries) - self.origin).T).T
         if not (np.isfinite(near).all() and self.smooth.log_density(near[:1])[0] > -math.inf):
             return super().starts()

@@ -113,6 +113,8 @@ def tune(target: LatentTarget, chains: int, runner: Runner) -> tuple[Transport, 
         trial = _Trial(kernel, kernel.start(np.zeros(size), rng), runner)
         trial.tune_steps(1 if target.frames.is_exact else 4)
         draws = trial.run(4 * _WINDOW)[:, :size]
+        if trial.rates[_EFFECTS] < _WANTED_ACCEPTANCE - 0.1:  # Steps come in whole numbers.
+            trial.kernel = replace(trial.kernel, orbit=trial.kernel.orbit.finer())
         if size and trial.rates[_INDEPENDENT] < _REFIT:
             for _ in range(0 if target.frames.is_exact else 2):
                 _follow_the_draws(trial)
