@@ -39,13 +39,16 @@ class IncompleteFit(StructuredFit):
 
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Self:
+        fitted = cls.as_fitted(model, settings.integration)
+        return cls(model, estimate_structured(fitted, settings))
+
+    @staticmethod
+    def as_fitted(model: Model, integration: str | int) -> Model:
         """Incomplete rows are integrated exactly, unless Laplace's method is asked for by name."""
         unseen = np.any(_outcome(model).kinds(model), axis=0)
-        is_asked = settings.integration in ("laplace", "laplace2") and model.family.continuous
-        fitted = (
-            _changed(model, explicit=_flags(model, unseen)) if is_asked and unseen.any() else model
-        )
-        return cls(model, estimate_structured(fitted, settings))
+        if integration in ("laplace", "laplace2") and model.family.continuous and unseen.any():
+            return _changed(model, explicit=_flags(model, unseen))
+        return model
 
     @property
     def bic(self) -> float:
@@ -167,7 +170,7 @@ class IncompleteFit(StructuredFit):
         if (
             outcome.odds
             or outcome.explicit is not None
-            or np.ptp(outcome.limits != outcome.limits[:, :1])
+            or (outcome.limits != outcome.limits[:, :1]).any()
         ):
             raise InputError(
                 "The check must censor new data as these were, so it needs "
