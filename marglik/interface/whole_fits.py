@@ -24,13 +24,20 @@ from marglik.models.structured.survival import SurvivalLatent
 from marglik.numerics.arrays import Floats
 from marglik.samplers.runner import Runner
 
-# An orthonormal column's coefficient with a larger error than this has run off to infinity.
-_UNBOUNDED = 300.0
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class WholeFit(StructuredFit):
     """What the two have in common."""
+
+    @classmethod
+    def of(cls, model: Model, settings: Settings) -> Self:
+        fit = super().of(model, settings)
+        if fit.method == "reml" and fit._unbounded:
+            raise InputError(
+                f"The estimate of {', '.join(fit._unbounded)} is infinite, and so is the restricted "
+                "likelihood. Pool levels, or use method='ml'."
+            )
+        return fit
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -39,27 +46,33 @@ class WholeFit(StructuredFit):
             return super().warnings
         return (
             f"The likelihood keeps rising along {', '.join(self._unbounded)}, so the estimate is "
-            "infinite, and its error and test mean nothing. Pool levels, or use sample or "
-            "bayes_factor, whose priors keep it finite.",
+            "infinite, whatever is shown. Pool levels, or use sample or bayes_factor, whose priors "
+            "keep it finite.",
         )
 
     @cached_property
     def _unbounded(self) -> list[str]:
+        """Where the likelihood only levels off, Newton's next step is as long as its last."""
         if not len(self.coef):
             return []
-        estimate, latent = self.estimate, self._latent
+        state, latent = self.estimate.state, self._latent
         at, basis = latent.places(latent.coefficients), latent.bases["coef"]
-        if np.isin(at, estimate.search.free).all():
-            own = estimate.search.free.searchsorted(at)
-            sizes, turn = np.linalg.eigh(estimate.summit.information[np.ix_(own, own)])
-            ways = turn[:, np.abs(sizes) < _UNBOUNDED**-2]
-        else:
-            units = sparse.eye_array(latent.size, format="csr")[at]
-            with calculating(latent):
-                sizes, turn = np.linalg.eigh(estimate.covariance(units, "dispersions"))
-            ways = turn[:, sizes > _UNBOUNDED**2]
-        moves = np.linalg.norm(basis @ ways, axis=1) / np.linalg.norm(basis, axis=1)
-        return list(self.coef.index[moves > 1e-2])
+        with calculating(latent):
+            units = 1.0 * (np.arange(latent.size) == at[:, None])
+            sizes, turn = np.linalg.eigh(-latent.joint.bend(state.point, units)[:, at])
+            is_outer = np.isin(at, self.estimate.search.free).all()
+            slopes = state.gradient if is_outer else latent.joint.slopes(state.point[None])[1][0]
+        moves = np.ptp(self.model.design.matrix @ (basis @ turn), axis=0).clip(1.0)
+        is_flat = (sizes < 1e-8) | (
+            self.converged & (np.abs(slopes[at] @ turn) * moves > sizes / 4)
+        )
+        shares = np.linalg.norm(basis @ turn[:, is_flat], axis=1) / np.linalg.norm(basis, axis=1)
+        return list(self.coef.index[shares > 1e-2])
+
+    def _without_unbounded(self, matrix: Floats) -> pd.DataFrame:
+        is_lost = self.coef.index.isin(self._unbounded)
+        matrix = np.where(is_lost | is_lost[:, None], np.nan, matrix)
+        return pd.DataFrame(matrix, self.coef.index, self.coef.index)
 
     @property
     def _values(self) -> Values:
@@ -106,7 +119,7 @@ class CoxFit(WholeFit):
         """The covariance of ``coef``, with the frailties' variances taken as known."""
         with calculating(self._latent):
             matrix = self.estimate.covariance(self._jacobian[: len(self.coef)], "dispersions")
-        return pd.DataFrame(matrix, self.coef.index, self.coef.index)
+        return self._without_unbounded(matrix)
 
     @cached_property
     def baseline_hazard(self) -> pd.DataFrame:
@@ -153,6 +166,11 @@ class MultinomialFit(WholeFit):
     def categories(self) -> tuple[str, ...]:
         """The categories, the reference first."""
         return self._family.categories
+
+    @cached_property
+    def covariance(self) -> pd.DataFrame:
+        """The covariance of ``coef``."""
+        return self._without_unbounded(super().covariance.to_numpy())
 
     @cached_property
     def fitted(self) -> pd.DataFrame:  # type: ignore[override]

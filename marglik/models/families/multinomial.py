@@ -1,5 +1,6 @@
 """Counts in several categories, by their log odds against the first."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -31,8 +32,9 @@ class Multinomial(WholeFamily):
     unit_variance = 4.0
     bounded = True
 
-    def naming(self, label: str, values: Values, parts: list[str]) -> Self:
-        """The family with the categories of a factor, or of ``cbind`` of these ``parts``."""
+    def naming(self, label: str, values: Values) -> Self:
+        """The family with the categories of a factor, or of ``cbind``: its columns' names."""
+        parts = [text.strip(" `") for text in label.removeprefix("cbind(")[:-1].split(",")]
         if values.ndim == 1:
             if not isinstance(values, pd.Categorical) and (values % 1).any():
                 raise InputError(
@@ -42,6 +44,9 @@ class Multinomial(WholeFamily):
             parts = list(as_factor(values).remove_unused_categories().categories)
         elif len(set(parts)) != values.shape[1]:
             parts = [f"{k + 1}" for k in range(values.shape[1])]
+        else:  # Arithmetic in a name would be read as such in a hypothesis.
+            is_plain = [re.fullmatch(r"[\w.]+", p) or f"`{p}`" in label for p in parts]
+            parts = [part if is_plain[k] else f"{k + 1}" for k, part in enumerate(parts)]
         if not 2 <= len(parts) <= MAX_CATEGORIES:
             raise InputError(
                 f"The response {label} has {len(parts):,} categories in the rows used; the "
@@ -53,7 +58,7 @@ class Multinomial(WholeFamily):
 
     def read(self, label: str, values: Values, weights: Floats, rows: Integers) -> Response:
         if not self.categories:
-            return self.naming(label, values, []).read(label, values, weights, rows)
+            return self.naming(label, values).read(label, values, weights, rows)
         if values.ndim == 1:
             factor, known = as_factor(values), pd.Index(self.categories)
             if self.is_text and not isinstance(values, pd.Categorical):

@@ -49,7 +49,7 @@ class Composition(WholeOutcome):
         assert isinstance(model.family, Multinomial)
         response = self.formula.response
         values = frame.values[response]
-        self.family = model.family = model.family.naming(response.label, values, response.names)
+        self.family = model.family = model.family.naming(response.label, values)
         for name, total in zip(self.family.categories, model.response.y.sum(axis=0), strict=True):
             if not total:
                 raise InputError(f"Every count of {name} is 0; leave it out of {response.label}.")

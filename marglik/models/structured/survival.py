@@ -1,5 +1,6 @@
 """Cox's model, with or without frailties, on the general engine."""
 
+import re
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +22,7 @@ from marglik.models.frame import Frame
 from marglik.models.joint import Joint
 from marglik.models.latent import Values
 from marglik.models.model import Model
+from marglik.models.random_terms import Grouping
 from marglik.models.risk_sets import Hazards, RiskSets
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.outcome import Given
@@ -41,6 +43,9 @@ class Survival(WholeOutcome):
 
     def __init__(self, formula: Formula, ties: str | None) -> None:
         self.family = Cox("breslow" if ties is None else str(ties).lower())
+        for variable in formula.variables[1:]:
+            if not variable.is_column and re.match(r"(frailty[.\w]*|cluster)\(", variable.label):
+                raise InputError(f"Write {variable.label} as a random effect, such as (1 | id).")
         own = [term for term in formula.terms if len(term) == 1 and _is_strata(term[0])]
         if len(own) > 1:
             raise InputError("Write all the strata in one term, as in strata(a, b).")
@@ -62,6 +67,13 @@ class Survival(WholeOutcome):
         for variable in self.variables:
             factor: Any = frame.values[variable]
             self.strata, self.levels = factor.codes.astype(int), factor.categories
+        by_stratum = Grouping("", self.strata, (self.levels.to_numpy(),))
+        for term in model.random:
+            if INTERCEPT in term.names and by_stratum.within(term.grouping):
+                raise InputError(
+                    f"Each stratum lies within one level of {term.grouping.name}, so its baseline "
+                    "absorbs that frailty. Remove one or the other."
+                )
         design, sets = model.design, self.risk_sets(model)
         weights = sets.weights * (sets.leave > sets.enter)
         members = sparse.csr_array((weights, (self.strata, np.arange(len(weights)))))
