@@ -1,10 +1,10 @@
-"""Time fits of users' own joint densities beside TMB and nlme.
+"""Time fits of users' own joint densities beside TMB and nlme, and censored ones beside survreg.
 
     python3 -m uv run benchmarks/latent.py
 
-Needs R with TMB, nlme and jsonlite, and a C++ compiler. Each time is from the data to estimates
-with standard errors; TMB's compilation is left out. nlme linearises the curve, and so maximises
-another criterion.
+Needs R with TMB, nlme, survival and jsonlite, and a C++ compiler. Each time is from the data to
+estimates with standard errors; TMB's compilation is left out. nlme linearises the curve, and so
+maximises another criterion.
 """
 
 import shutil
@@ -15,14 +15,26 @@ from pathlib import Path
 from harness import PEERS, print_header, print_row, run_r, timed
 
 sys.path.append(str(Path(__file__).parents[1] / "experiments"))
+import numpy as np
 import pandas as pd
 from own_latent import growth_data, growth_model, state_data, state_model
 
 import marglik as ml
 
+
+def censored_data(rows):
+    x, z, errors = np.random.default_rng(1).normal(size=(3, rows))
+    return {"x": x, "z": z, "y": np.maximum(0.5 * x - 0.3 * z + errors, 0)}
+
+
+def censored_model(data):
+    return ml.Model("y ~ x + z", data, censored=(0, None))
+
+
 CASES = [
-    *((f"Growth, {n:,} trees", growth_data, growth_model, n) for n in (20, 2000)),
-    *((f"State space, {n:,} steps", state_data, state_model, n) for n in (1000, 10_000, 100_000)),
+    ("Growth, {:,} trees", growth_data, growth_model, (20, 2000), ["TMB", "nlme"]),
+    ("State space, {:,} steps", state_data, state_model, (1000, 10_000, 100_000), ["TMB"]),
+    ("Censored, {:,} rows", censored_data, censored_model, (20, 2000, 200_000), ["survreg"]),
 ]
 
 
@@ -35,19 +47,20 @@ def main():
     folder = Path(tempfile.gettempdir()) / "marglik-latent"
     folder.mkdir(exist_ok=True)
     shutil.copy(PEERS / "latent.cpp", folder)
-    print_header("Case", "marglik, ms", "TMB", "nlme", "Ratio", "logLik, less TMB's")
-    for name, simulate, build, size in CASES:
-        data, repeats = simulate(size), 5 if size <= 1000 else 1
-        pd.DataFrame(data).to_csv(path := folder / "rows.csv", index=False)
-        runs = [timed(fitted, build, data) for _ in range(repeats + 1)]
-        ours = min(seconds for _, seconds in runs)
-        names = ["TMB", "nlme"][: 1 + ("age" in data)]
-        peers = [run_r("latent.R", peer, path, folder, repeats) for peer in names]
-        times = [peer["seconds"] for peer in peers]
-        cells = [*(f"{1e3 * t:,.0f}" for t in (ours, *times)), ""][:3]
-        print_row(
-            name, *cells, f"{min(times) / ours:.1f}", f"{runs[0][0][0] - peers[0]['loglik']:.0e}"
-        )
+    print_header("Case", "marglik, ms", "Peers, ms", "Ratio", "logLik, less the first peer's")
+    for name, simulate, build, sizes, names in CASES:
+        for size in sizes:
+            data, repeats = simulate(size), 5 if size <= 1000 else 1
+            pd.DataFrame(data).to_csv(path := folder / "rows.csv", index=False)
+            runs = [timed(fitted, build, data) for _ in range(repeats + 1)]
+            ours = min(seconds for _, seconds in runs)
+            peers = [
+                run_r("latent.R", peer, path, folder, repeats + (peer != "TMB")) for peer in names
+            ]
+            times = {n: peer["seconds"] for n, peer in zip(names, peers, strict=True)}
+            listed = ", ".join(f"{n} {1e3 * seconds:,.1f}" for n, seconds in times.items())
+            ratio, gap = min(times.values()) / ours, runs[0][0][0] - peers[0]["loglik"]
+            print_row(name.format(size), f"{1e3 * ours:,.1f}", listed, f"{ratio:.2f}", f"{gap:.0e}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-# The R side of benchmarks/latent.py; needs TMB, nlme, jsonlite and a C++ compiler.
+# The R side of benchmarks/latent.py; needs TMB, nlme, survival, jsonlite and a C++ compiler.
 #
 #   Rscript latent.R PEER DATA.csv FOLDER REPEATS
 #
-# PEER is TMB or nlme; FOLDER holds latent.cpp, which is compiled there once. Prints the least CPU
-# seconds from data to estimates with standard errors, and the log likelihood.
+# PEER is TMB, nlme or survreg; FOLDER holds latent.cpp, which is compiled there once. Prints the
+# least CPU seconds from data to estimates with standard errors, and the log likelihood.
 given <- commandArgs(TRUE)
 rows <- read.csv(given[2])
 growth <- "age" %in% names(rows)
@@ -27,6 +27,9 @@ run <- switch(given[1],
     solve(optimHess(found$par, model$fn, model$gr))
     -found$objective
   },
+  survreg = function() {
+    survival::survreg(survival::Surv(y, y > 0, type = "left") ~ x + z, rows, dist = "gaussian")$loglik[2]
+  },
   nlme = function() {
     found <- nlme::nlme(y ~ top / (1 + exp((middle - age) / width)), rows,
       fixed = top + middle + width ~ 1, random = nlme::pdDiag(top + middle ~ 1), groups = ~tree,
@@ -35,6 +38,7 @@ run <- switch(given[1],
     as.numeric(logLik(found))
   }
 )
-seconds <- replicate(as.integer(given[4]), sum(system.time(loglik <<- run())[1:2]))
+calls <- if (given[1] == "survreg") 10 else 1 # The clock ticks in milliseconds.
+seconds <- replicate(as.integer(given[4]), sum(system.time(for (i in 1:calls) loglik <<- run())[1:2])) / calls
 sink()
 cat(jsonlite::toJSON(list(seconds = min(seconds), loglik = loglik), auto_unbox = TRUE, digits = NA))
