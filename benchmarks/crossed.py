@@ -76,12 +76,16 @@ def fit_once(package, family):
     print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, *result]))
 
 
-def compare(family):
+def fits(family):
     runs = {}
     for package in ("marglik", "gpboost"):
         command = [sys.executable, __file__, "--once", package, family]
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
         runs[package] = json.loads(output.splitlines()[-1])
+    return runs
+
+
+def compare(family, runs):
     model = ml.Model(FORMULA, simulated(family), family)
     exact = {package: exact_loglik(model, *run[4:]) for package, run in runs.items()}
     harness.print_header(family, "Seconds", "Peak GB", "Error", "Reported", "Below the best")
@@ -109,5 +113,9 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--once"]:
         fit_once(*sys.argv[2:])
     else:
-        for case in sys.argv[1:] or ["gaussian", "binomial", "sweeps"]:
-            sweeps() if case == "sweeps" else compare(case)
+        cases = sys.argv[1:] or ["gaussian", "binomial", "sweeps"]
+        # All the fits come first: a child's peak memory starts from its parent's.
+        for family, runs in {case: fits(case) for case in cases if case != "sweeps"}.items():
+            compare(family, runs)
+        if "sweeps" in cases:
+            sweeps()

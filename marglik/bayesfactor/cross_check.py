@@ -20,7 +20,7 @@ from marglik.bayesfactor.sampled import CHAINS, Sampled
 from marglik.bayesfactor.savage_dickey import savage_dickey
 from marglik.bayesfactor.verdinelli_wasserman import verdinelli_wasserman
 from marglik.errors import EstimationError, InputError, unknown
-from marglik.samplers import gibbs
+from marglik.samplers import collapsed, gibbs
 from marglik.samplers.runner import whole_number
 from marglik.samplers.target import Target
 
@@ -221,7 +221,7 @@ class _Session:
         if not is_nested:
             self.run("bridge")
         goal = tolerance or self.default_tolerance("importance")
-        if all(quadrature.applies(sampled.raw) for sampled in self.all_sampled):
+        if all(quadrature.applies(s.raw) or collapsed.suits(s.raw) for s in self.all_sampled):
             self.run("importance")
             self.run("quadrature")
         elif not self.run("importance", goal, _ANSWER_WORK).reliable:
@@ -245,6 +245,12 @@ class _Session:
 def _evidence(sampled: Sampled, method: str, draws: int) -> Estimate:
     if sampled.raw.dimension == 0:
         return Estimate(float(sampled.raw.log_density(np.zeros((1, 0)))[0]))
+    if (
+        method == "quadrature"
+        and not quadrature.applies(raw := sampled.raw)
+        and collapsed.suits(raw)
+    ):
+        return Estimate(collapsed.Collapsed.of(raw).log_evidence, collapsed.EVIDENCE_ERROR)
     return EVIDENCE_METHODS[method](sampled, draws)
 
 

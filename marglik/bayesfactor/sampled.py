@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from marglik.bayesfactor.estimate import chain_doubt
 from marglik.numerics.arrays import Floats
+from marglik.samplers import collapsed
 from marglik.samplers.adaptation import Pilot, adapt
 from marglik.samplers.density import Density
 from marglik.samplers.runner import Runner
@@ -43,6 +44,9 @@ class Sampled:
 
     @cached_property
     def pilot(self) -> Pilot:
+        if collapsed.suits(self.raw):  # Its joint mode may lie at the bottom of a funnel.
+            known = collapsed.Collapsed.of(self.raw).moments(self.runner.generator())
+            return adapt(self.raw, self.runner, known=known)
         return adapt(self.raw, self.runner)
 
     @property

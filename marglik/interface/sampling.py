@@ -214,8 +214,8 @@ def _posterior(model: Model, posterior: Target, run: _Run) -> dict[str, Any]:
     runner = course.runner
     store.begin(model)
     run.require_something()
-    kernel, pilot, reason = selection.tune(posterior, method, runner)
-    starts, coefs = pilot.resample(store.grid[0], runner.generator()), len(model.coef_names)
+    kernel, starts, reason = selection.prepared(posterior, method, store.grid[0], runner)
+    coefs = len(model.coef_names)
 
     def add(chain: int, first: int, steps: Steps) -> None:
         points, stats = steps

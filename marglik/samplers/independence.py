@@ -27,6 +27,13 @@ def _walk(log_weights: Floats, held: Integers, rng: Generator) -> None:
         held[i - 1] = current
 
 
+def held_states(log_weights: Floats, rng: Generator) -> Integers:
+    """The index that a chain from the first point holds after each of the others is proposed."""
+    held = np.empty(len(log_weights) - 1, np.int64)
+    _walk(log_weights, held, rng)
+    return held
+
+
 def proposals_per_effective_draw(log_weights: Floats) -> float:
     """The autocorrelation time that weights predict: the target's mean of 2 / acceptance - 1."""
     weights = np.sort(relative_weights(log_weights)) + 1e-300
@@ -56,8 +63,7 @@ class Independence(Kernel):
     def advance(self, point: Floats, count: int, rng: Generator) -> Steps:
         points = np.vstack([point, self.proposal.draw(count * self.thinning, rng)])
         values = self.target.log_density(points)
-        held = np.empty(len(points) - 1, np.int64)
-        _walk(values - self.proposal.log_density(points), held, rng)
+        held = held_states(values - self.proposal.log_density(points), rng)
         moved = (held == np.arange(1, len(points))).reshape(count, -1).mean(axis=1)
         kept = held[self.thinning - 1 :: self.thinning]
         return Steps(points[kept], {"lp": values[kept], "acceptance_rate": moved})

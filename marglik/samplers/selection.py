@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from marglik.errors import unknown
-from marglik.samplers import gibbs
+from marglik.numerics.arrays import Floats
+from marglik.samplers import collapsed, gibbs
 from marglik.samplers.adaptation import Pilot, adapt
 from marglik.samplers.chains import Kernel, Steps, run_chains
 from marglik.samplers.density import Density
@@ -12,10 +13,12 @@ from marglik.samplers.hamiltonian import Hamiltonian
 from marglik.samplers.independence import Independence, proposals_per_effective_draw
 from marglik.samplers.random_walk import RandomWalk
 from marglik.samplers.runner import Runner
+from marglik.samplers.target import Target
 
 METHODS = ("auto", "gibbs", "independence", "random-walk", "hamiltonian")
 # No rival beats an independence chain that needs at most this many proposals an effective draw.
 _UNRIVALLED = 5.0
+_COLLAPSED = "the coefficients are integrated out while sigma moves, then drawn exactly"
 
 
 class Sampler(NamedTuple):
@@ -50,8 +53,21 @@ def tune(target: Density, method: str, runner: Runner) -> Sampler:
     return Sampler(kernel, pilot, "as asked")
 
 
+def prepared(
+    target: Target, method: str, chains: int, runner: Runner
+) -> tuple[Kernel, Floats, str]:
+    """A regression's kernel, its chains' starts, and why it was chosen."""
+    if method == "auto" and collapsed.suits(target):
+        exact = collapsed.Collapsed.of(target)
+        return exact, exact.starts(chains, runner.generator()), _COLLAPSED
+    kernel, pilot, reason = tune(target, method, runner)
+    return kernel, pilot.resample(chains, runner.generator()), reason
+
+
 def choose(pilot: Pilot, runner: Runner) -> Sampler:
     """The kernel with the most effective draws per evaluation, of those that can be trusted."""
+    if collapsed.suits(pilot.target):
+        return Sampler(collapsed.Collapsed.of(pilot.target), pilot, _COLLAPSED)
     independence = Independence.tuned(pilot)
     time = proposals_per_effective_draw(pilot.log_weights)
     if pilot.modes > 1:
