@@ -20,7 +20,7 @@ _AXES = ("chain", "draw")
 _RESERVED = (*_AXES, "term", "coef", "sigma", "shape", "row", "parameter", "fixed")
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """A slash would start a new group in a netCDF file."""
     return name.replace("/", "÷")
 
@@ -29,7 +29,7 @@ def terms_by_group(model: Model) -> dict[str, list[int]]:
     """Each grouping factor, as variables name it, with its terms."""
     groups: dict[str, list[int]] = {}
     for t, term in enumerate(model.random):
-        groups.setdefault(_plain(term.grouping.name), []).append(t)
+        groups.setdefault(plain(term.grouping.name), []).append(t)
     return groups
 
 
@@ -180,14 +180,7 @@ class Store:
         for name, (axes, _) in self.layout.items():
             group = "effects" if _is_effect(name) and self.every > 1 else "posterior"
             kept[group] |= {name: ((*_AXES, *axes), self.arrays[name]), **axes}
-        response = _plain(self.model.response_name)
-        row = "row" if response != "row" else "row_index"
-        response = f"{response}_" if response in _AXES else response
-        rows = xr.Coordinates({row: self.model.rows})
-        groups = {
-            "posterior": xr.Dataset(kept["posterior"], grid, attrs),
-            "observed_data": xr.Dataset({response: (row, self.model.response.y.copy())}, rows),
-        }
+        groups = {"posterior": xr.Dataset(kept["posterior"], grid, attrs)}
         if kept["effects"]:
             thinned = {"chain": np.arange(chains), "draw": np.arange(0, draws, self.every)}
             groups["effects"] = xr.Dataset(kept["effects"], thinned)
@@ -195,16 +188,42 @@ class Store:
             groups["sample_stats"] = xr.Dataset(
                 {k: (_AXES, v) for k, v in self.stats.items()}, grid
             )
-        if self._pointwise:
-            values = {response: ((*_AXES, row), self.log_likelihood)}
-            groups["log_likelihood"] = xr.Dataset(values, {**grid, **rows})
-        if fixed:
-            held = {"fixed": (("parameter",), np.array(list(fixed.values())))}
-            groups["constant_data"] = xr.Dataset(held, {"parameter": list(fixed)})
-        tree = xr.DataTree()  # Given to the constructor, children would be copied.
-        tree.children = {name: xr.DataTree(group) for name, group in groups.items()}
-        tree.attrs = attrs
-        return tree
+        groups |= row_groups(self.model, self.log_likelihood if self._pointwise else None)
+        return tree_of(groups | constant_group(fixed), attrs)
+
+
+def row_groups(model: Model, log_likelihood: Floats | None) -> "dict[str, xr.Dataset]":
+    """The observed response, and its log likelihood as (chain, draw, row) if that is given."""
+    import xarray as xr
+
+    response, y = plain(model.response_name), model.response.y
+    row = "row" if response != "row" else "row_index"
+    response = f"{response}_" if response in _AXES else response
+    rows, axes = {row: model.rows}, (row, "column")[: y.ndim]
+    groups = {"observed_data": xr.Dataset({response: (axes, y.copy())}, rows)}
+    if log_likelihood is not None:
+        grid = dict(zip(_AXES, map(np.arange, log_likelihood.shape), strict=False))
+        values = {response: ((*_AXES, row), log_likelihood)}
+        groups["log_likelihood"] = xr.Dataset(values, grid | rows)
+    return groups
+
+
+def constant_group(fixed: Mapping[str, float]) -> "dict[str, xr.Dataset]":
+    """The parameters that are held, if any are."""
+    import xarray as xr
+
+    held = {"fixed": (("parameter",), np.array(list(fixed.values())))}
+    return {"constant_data": xr.Dataset(held, {"parameter": list(fixed)})} if fixed else {}
+
+
+def tree_of(groups: "Mapping[str, xr.Dataset]", attrs: dict[str, Any]) -> "xr.DataTree":
+    """A tree of these groups."""
+    import xarray as xr
+
+    tree = xr.DataTree()  # Given to the constructor, children would be copied.
+    tree.children = {name: xr.DataTree(group) for name, group in groups.items()}
+    tree.attrs = attrs
+    return tree
 
 
 def _is_effect(name: str) -> bool:
@@ -254,19 +273,24 @@ def effect_arrays(model: Model, tree: "xr.DataTree") -> dict[str, Floats]:
 def effect_series(model: Model, tree: "xr.DataTree") -> Iterator[tuple[str, Floats]]:
     """Each effect's (chain, draw) series, named by its group, level and term."""
     for group, array in effect_arrays(model, tree).items():
-        levels, names = layout(model)[f"ranef_{_plain(group)}"].axes.values()
+        levels, names = layout(model)[f"ranef_{plain(group)}"].axes.values()
         for (i, level), (j, name) in product(enumerate(levels), enumerate(names)):
             yield f"{group}[{level}] {name}", array[:, :, i, j]
 
 
-def stored_parameters(model: Model, tree: "xr.DataTree") -> Parameters:
-    """The coefficients, dispersion and effects at each draw that has effects, chain after chain."""
+def require_draws_of(model: Model, tree: "xr.DataTree") -> None:
+    """Refuse the draws of another model, or of other data."""
     own = {"formula": model.formula, "family": repr(model.family)}
     if not hasattr(tree, "children") or any(tree.attrs.get(k) != v for k, v in own.items()):
         raise InputError("These are not draws of that model; pass what sample(model) returned.")
     (observed,) = tree["observed_data"].data_vars.values()
-    if not np.array_equal(observed, model.response.y):
+    if not np.array_equal(observed, model.response.y, equal_nan=True):
         raise InputError("These draws are for other data; pass what sample(model) returned.")
+
+
+def stored_parameters(model: Model, tree: "xr.DataTree") -> Parameters:
+    """The coefficients, dispersion and effects at each draw that has effects, chain after chain."""
+    require_draws_of(model, tree)
     values, effects = named_values(model, tree), []
     count = tree["posterior"].sizes["chain"] * len(draws_with_effects(tree))
     arrays = effect_arrays(model, tree).values()
