@@ -16,7 +16,8 @@ from marglik.bayesfactor.cross_check import Verdict, cross_check, require_tolera
 from marglik.bayesfactor.custom_checks import UNCHECKED
 from marglik.bayesfactor.estimate import Estimate
 from marglik.bayesfactor.sampled import Sampled
-from marglik.bayesfactor.specified import Specified, require_same_improper_parts
+from marglik.bayesfactor.specified import require_same_improper_parts
+from marglik.bayesfactor.structured import specify
 from marglik.bayesfactor.subjects import (
     AnyModel,
     comparable_subjects,
@@ -244,8 +245,8 @@ def _all_subsets(
     inside = np.array(
         [[t in choice or t not in terms for t in model.design.terms] for choice in choices]
     )
-    full = Specified.of(model)
-    require_same_improper_parts(full, Specified.of(_smaller(model, inside[0])))
+    full = specify(model)
+    require_same_improper_parts(full, specify(_smaller(model, inside[0])))
     found, warnings, moments = [], [], np.zeros((4, *inside.shape))
     summaries = runner.each(partial(_summary, model, tolerance), inside)
     for m, (name, columns, summary) in enumerate(zip(names, inside, summaries, strict=True)):
