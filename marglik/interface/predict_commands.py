@@ -82,7 +82,7 @@ class Estimation:
         return Draws(model, tree)
 
 
-def _notes(source: Fit | Draws) -> list[str]:
+def _notes(source: Fit | StructuredFit | Draws) -> list[str]:
     """What the user should know about the fit or the draws."""
     if not isinstance(source, Draws):
         return [*source.notes, *(f"Warning: {warning}" for warning in source.warnings)]
