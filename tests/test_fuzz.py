@@ -21,7 +21,7 @@ MODEL = ml.Model("y ~ x * f + `a b` + log(z) + (x | g)", DATA)
 NAMES = ["x", "z", "f", "g", "ok", "y", "`a b`", "fb", "x:f", "a", "pi", "TRUE", ".", "é", "w0"]
 NUMBERS = ["0", "1", "2", "3", "0.5", "-1", "1e400", "99999999999", "2L", "00", "٣", '"a"', "''"]
 CALLS = "I log poly bs cr scale center factor relevel ifelse pmin c cbind offset mean sd min"
-CALLS = [*CALLS.split(), "as.numeric", "var", "abs", "exp", "eval", ""]
+CALLS = [*CALLS.split(), "as.numeric", "ar1", "Surv", "strata", "var", "abs", "exp", "eval", ""]
 SIGNS = [*"+-*/:^|,<>=~&!;", "||", "**", "%%", "%in%", "==", " and ", " not ", ",df=", ",knots="]
 DEBRIS = [*"()[]{}`'\"\\#\n\0 @$?", "lambda:", "__import__", ".__class__", "_state=", "%", "²"]
 
@@ -47,11 +47,30 @@ def test_any_formula_gives_a_finite_design_or_a_clear_error(frame, text):
         assert np.isfinite(ml.Model(frame.format(text), DATA).design.matrix).all()
 
 
+OTHER_FORMULAS = [
+    lambda text: ml.Model("y ~ x + (1 | g)", DATA, dispersion=f"~ {text}"),
+    lambda text: ml.Model("y ~ x + (1 | g)", DATA, random_dispersion=f"~ {text}"),
+    lambda text: ml.Model("y ~ x", DATA, residual_correlation=f"ar1({text})"),
+    lambda text: ml.Model(f"Surv(y, ok) ~ x + {text}", DATA, "cox"),
+    lambda text: ml.Model(f"{text} ~ x", DATA, "cox"),
+    lambda text: ml.Model(f"{text} ~ x", DATA, "multinomial"),
+    lambda text: ml.NonlinearModel(f"y ~ a * {text}", DATA, {"a": 1}),
+    lambda text: ml.NonlinearModel("y ~ a * x", DATA, {"a": 1}, text),
+]
+
+
+@FUZZ
+@given(st.sampled_from(OTHER_FORMULAS), TEXTS)
+def test_any_other_formula_gives_a_model_or_a_clear_error(build, text):
+    with suppress(ml.InputError):
+        assert len(build(text).rows) == 24
+
+
 @FUZZ
 @given(st.sampled_from(["{} = 0", "x < {}", "not {} > z", "{}"]), TEXTS)
 def test_any_hypothesis_gives_finite_constraints_or_a_clear_error(frame, text):
     with suppress(ml.InputError):
-        both = [hypotheses.read(MODEL, own) for own in (frame.format(text), None)]
+        both = [hypotheses.read(MODEL, own)[0] for own in (frame.format(text), None)]
         hypotheses.named_effects(MODEL, both[0].absent + both[0].present)
         assert np.isfinite(solved(both, differ_otherwise=True)[2]).all()
 

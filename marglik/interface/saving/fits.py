@@ -11,9 +11,11 @@ import numpy as np
 from marglik.errors import ReliabilityWarning
 from marglik.interface import fitting
 from marglik.interface.fit_results import Fit
+from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.saving import models
+from marglik.interface.structured_fit import StructuredFit
 from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
@@ -23,6 +25,7 @@ from marglik.likelihood.structured import likelihood_of
 from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.nonlinear import NonlinearModel
+from marglik.models.structured.incomplete import Incomplete
 
 
 def record_of(fit: Fit) -> dict[str, Any]:
@@ -46,20 +49,13 @@ def fit_from(record: dict[str, Any]) -> Fit:
 def joint_record_of(fit: LatentFit) -> dict[str, Any]:
     """What ``joint_fit_from`` takes. ``shortcut`` is in the engine's terms, and only saves time."""
     model, method = models.record_of(fit.model), getattr(fit, "method", None)
-    point, latents = (
-        fit.estimate.state.point,
-        (fit.estimate.model, _unfitted(models.model_from(model), method)[1]),
-    )
-    with calculating(latents[0]):
-        then, now = (
-            each.joint.log_density(point[None]) if each.size == len(point) else math.nan
-            for each in latents
-        )
-    if not np.allclose(then, now, rtol=1e-10):
+    then, now = (_height(each, method) for each in (fit.model, models.model_from(model)))
+    if not np.allclose(then, now, rtol=1e-10, equal_nan=True):
         raise models.changed()
+    rule = fit._settings.integration if isinstance(fit, StructuredFit) else fit.integration
     return {
         "model": model,
-        "settings": {"method": method, "integration": fit.integration},
+        "settings": {"method": method, "integration": rule},
         "estimates": fit.parameters,
         "converged": fit.converged,
         "shortcut": summit_of(fit.estimate),
@@ -71,8 +67,8 @@ def joint_record_of(fit: LatentFit) -> dict[str, Any]:
 def joint_fit_from(record: dict[str, Any]) -> LatentFit:
     """A fit of the general engine again; by a search only if ``shortcut`` no longer gives it."""
     model, settings = models.model_from(record["model"]), record["settings"]
-    kind, latent = _unfitted(model, settings["method"])
     rule = "auto" if settings["integration"] == "exact" else settings["integration"]
+    kind, latent = _unfitted(model, settings["method"], rule)
     with suppress(KeyError, ValueError):
         estimate = restored_joint(latent, rule, record["shortcut"], record["converged"])
         fit = kind(model, estimate, record["version"])
@@ -84,12 +80,24 @@ def joint_fit_from(record: dict[str, Any]) -> LatentFit:
     return _checked(replace(again, version=record["version"]), record["loglik"])
 
 
-def _unfitted(model: Any, method: str | None) -> tuple[type[LatentFit], Latent]:
+def _unfitted(
+    model: Any, method: str | None, rule: str | int = "auto"
+) -> tuple[type[LatentFit], Latent]:
     """The class of a model's fit, and the density whose Laplace fit that is."""
+    if isinstance(model, Model) and isinstance(model.outcome, Incomplete):
+        return IncompleteFit, likelihood_of(IncompleteFit.as_fitted(model, rule), str(method))
     if isinstance(model, Model):
         return fit_class(model), likelihood_of(model, str(method))
     kind = NonlinearFit if isinstance(model, NonlinearModel) else LatentFit
     return kind, model.restricted() if method == "reml" else model
+
+
+def _height(model: Any, method: str | None) -> float:
+    """The joint density at an arbitrary point, which tells two models apart."""
+    latent = _unfitted(model, method)[1]
+    with calculating(latent):
+        point = latent.point_of(latent.layout.start) + 0.01 * np.cos(np.arange(latent.size))
+        return float(latent.joint.log_density(point[None])[0])
 
 
 def _agree(then: float, now: float) -> bool:

@@ -53,8 +53,10 @@ def _complete(record: dict[str, Any], model: Model) -> None:
     }
     again = model_from(record)
     if np.array_equal(again.rows, model.rows) and not _same(again.response.y, model.response.y):
-        record["response"] = model.response.y
-        again = again.with_response(model.response.y)
+        y = model.response.y
+        # Survival times that have no start hold -inf for it.
+        record["response"] = y[:, np.isfinite(y).all(axis=0)] if y.ndim == 2 else y
+        again = again.with_response(record["response"])
     if model.held or not _same(_arrays(again), _arrays(model)):
         raise changed()
 
