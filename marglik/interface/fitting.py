@@ -8,7 +8,7 @@ from marglik.interface.fit_results import Fit
 from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.nonlinear_fit import NonlinearFit, fit_nonlinear
-from marglik.interface.structured_fit import StructuredFit
+from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings, default_method, estimate
 from marglik.likelihood.joint.estimate import estimate_joint
 from marglik.models.latent import Latent
@@ -103,7 +103,7 @@ def fit(
         if isinstance(model.outcome, Incomplete):
             result = IncompleteFit.of(model, settings)
         elif model.is_structured:
-            result = StructuredFit.of(model, settings)
+            result = fit_class(model).of(model, settings)
         else:
             result = Fit(model, estimate(model, settings))
     for warning in result.warnings:

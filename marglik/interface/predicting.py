@@ -10,9 +10,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from marglik.errors import InputError
+from marglik.interface import whole_predicting as whole
 from marglik.interface.fit_profile import normal_quantile
 from marglik.interface.marginal_means import MarginalMeans
 from marglik.interface.parameter_samples import ParameterSample
+from marglik.models.families.whole import WholeFamily
 from marglik.models.new_rows import Needs, new_rows
 from marglik.models.parameters import Parameters
 from marglik.numerics.arrays import Floats, Integers
@@ -52,6 +54,7 @@ class Predicting(ABC):
         interval: str | None = "confidence",
         level: float = 0.95,
         uncertainty: str | Iterable[str] | None = None,
+        times: ArrayLike | None = None,
         new_groups: bool = False,
         offset: Column = None,
         trials: Column = None,
@@ -76,6 +79,9 @@ class Predicting(ABC):
             Any of ``"fixed"``, ``"random"``, ``"variances"`` and ``"noise"``. A fit counts the
             first two by default, and the third too for ``"marginal"``; draws and a
             ``StructuredFit`` count all three. A prediction interval adds the last.
+        times
+            For the cox family: the times to give the chance of outliving, in place of the relative
+            risk. Each row then has a line for each, as a multinomial one has for each category.
         new_groups
             Whether a level that the model has not seen is a new group, and not an error.
         offset, trials, weights
@@ -105,6 +111,11 @@ class Predicting(ABC):
         if request.kind.name in ("conditional", "observed"):
             source.require_effects()
         given = {"offset": offset, "trials": trials, "weights": weights}
+        if times is not None and source.model.family.name != "cox":
+            raise InputError("times is for the cox family; leave it out.")
+        if not isinstance(source, Source) and isinstance(source.model.family, WholeFamily):
+            with Runner(seed, workers, executor) as runner:
+                return whole.predict(source, data, request, given, new_groups, times, runner)
         rows = new_rows(source.model, data, request.needs, given, new_groups)
         notes = list(rows.notes)
         with Runner(seed, workers, executor) as runner:
@@ -142,6 +153,8 @@ class Predicting(ABC):
     ) -> Floats:
         """Responses as an array (simulation, row); a binomial one counts successes.
 
+        Survival times and counts in categories have a last axis: that of ``Surv`` or ``cbind``.
+
         Parameters
         ----------
         conditional
@@ -158,6 +171,10 @@ class Predicting(ABC):
         source = self._latent_source or self._source
         count = whole_number("simulations", simulations, 1)
         given = {"offset": offset, "trials": trials, "weights": weights}
+        if not isinstance(source, Source) and isinstance(source.model.family, WholeFamily):
+            with Runner(seed, workers, executor) as runner:
+                asked = count, conditional, data, parameters
+                return whole.simulate(source, *asked, given, new_groups, runner)
         rows = None
         if data is not None or any(value is not None for value in given.values()):
             needs, allowed = Needs(True, True, True, True), new_groups or not conditional
