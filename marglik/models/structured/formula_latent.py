@@ -93,7 +93,7 @@ class FormulaLatent(Latent):
         for each in self.predictors:
             start = None
             if each is self.dispersion and each.names and each.design is not None:
-                logs = shares * (math.log(level) - each.design.offset)
+                logs = Outcome().shares(model) * (math.log(level) - each.design.offset)
                 start = _projected(each.design.matrix, bases[each.coef], logs)
             declared |= each.declared(start, _LOG_SD) if each.role else {}
         return declared | self.outcome.declared(model), bases
