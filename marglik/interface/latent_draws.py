@@ -2,17 +2,28 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from marglik.bayesfactor.subjects import described
 from marglik.errors import InputError
-from marglik.interface.draws import require_storable
+from marglik.interface.draws import (
+    constant_group,
+    plain,
+    require_draws_of,
+    require_storable,
+    row_groups,
+    tree_of,
+)
 from marglik.models.custom import entry_names
 from marglik.models.latent import Latent
 from marglik.models.model import Model
+from marglik.models.parameters import Pointwise
+from marglik.models.structured.formula_latent import FormulaLatent
+from marglik.models.structured.outcome import Outcome
 from marglik.numerics.arrays import Floats
 from marglik.samplers import selection
 from marglik.samplers.chains import Steps
@@ -28,6 +39,8 @@ if TYPE_CHECKING:
 _AXES = ("chain", "draw")
 # Random parameters and reported arrays with no more entries than this are diagnosed one by one.
 _FEW = 3
+# Beside a formula model's variables: the engine's point, for prediction; and the rows' likelihood.
+_ENGINE, _ROWS = " engine", " rows"
 
 
 class LatentDraws:
@@ -47,11 +60,17 @@ class LatentDraws:
         self.arrays: dict[str, Floats] = {}
         self.stats: dict[str, Floats] = {}
         self.effects: set[str] = set()
+        self._pointwise: Pointwise | None = None
+        self._stored = np.arange(0)
 
     def run(self, method: str, target: str, theta: Any, log_likelihood: bool) -> dict[str, Any]:
         """Make the draws, and return what is to be recorded of them."""
         if log_likelihood:
-            raise InputError("This model's likelihood is not known row by row; remove that option.")
+            if not isinstance(self.model, FormulaLatent) or type(self.model.outcome) is not Outcome:
+                raise InputError(
+                    "This model's likelihood is no sum over rows; drop log_likelihood."
+                )
+            self._pointwise = Pointwise(self.model.model)
         formula, family, notes = described(self.given)
         attrs: dict[str, Any] = {"formula": formula, "family": family, "target": target}
         attrs["notes"] = notes
@@ -104,6 +123,8 @@ class LatentDraws:
         varies[frames.laplace.inner] = varies[frames.outer.places[density.kept]] = 1.0
         shapes = {}
         for name, (value, slopes) in model.linearised(frames.center).items():
+            if isinstance(model, FormulaLatent) and name not in model.variables:
+                continue
             slopes.data[:] = 1.0
             is_effect = bool((slopes @ random).any())
             if name in _AXES:
@@ -113,6 +134,11 @@ class LatentDraws:
                 shapes[name] = (chains, self._kept(name, draws), *value.shape)
         if not shapes:
             raise InputError("There is nothing to sample and store; keep the effects, or fix less.")
+        if isinstance(model, FormulaLatent):
+            self._stored = np.flatnonzero((random == 0) | bool(self.every))
+            self.effects |= {_ENGINE} if self.effects else set()
+            shapes[_ENGINE] = (chains, self._kept(_ENGINE, draws), len(self._stored))
+            shapes |= {_ROWS: (chains, draws, len(model.model.rows))} if self._pointwise else {}
         mends = ["fewer draws or chains"]
         mends += ["effects=10 to keep every tenth draw of the effects"] * bool(self.effects)
         require_storable(chains, sum(math.prod(shape[1:]) for shape in shapes.values()), mends)
@@ -124,12 +150,29 @@ class LatentDraws:
     def _add(self, chain: int, first: int, points: Floats, stats: Mapping[str, Floats]) -> None:
         for name, array in self.arrays.items():
             every = self.every if name in self.effects else 1
-            values = self.model.evaluated(name, points[-first % every :: every])
+            values = self._values(name, points[-first % every :: every])
             array[chain, self._kept(name, first) :][: len(values)] = values
         for name, values in stats.items():
             if name not in self.stats:
                 self.stats[name] = np.empty(self.grid)
             self.stats[name][chain, first : first + len(points)] = values
+
+    def _values(self, name: str, points: Floats) -> Floats:
+        if name == _ENGINE:
+            return points[:, self._stored]
+        if name != _ROWS:
+            return self.model.evaluated(name, points)
+        assert isinstance(self.model, FormulaLatent)
+        assert self._pointwise is not None
+        both = np.empty((2, len(points), len(self.model.model.rows)))
+        for i, point in enumerate(points):
+            given = self.model.given(self.model.values_at(point))
+            both[0, i], both[1, i] = given.etas[0], given.log_dispersion
+        return self._pointwise(*both)
+
+    @property
+    def _shown(self) -> dict[str, Floats]:
+        return {name: array for name, array in self.arrays.items() if name not in (_ENGINE, _ROWS)}
 
     def first(self, draws: int) -> dict[str, Floats]:
         """Views of each array's first draws; a statistic's name starts with a colon."""
@@ -146,6 +189,8 @@ class LatentDraws:
     @property
     def series(self) -> dict[str, Floats]:
         """Each entry's (chain, draw) values, but for those of many effects."""
+        if isinstance(self.model, FormulaLatent):
+            return dict(_parameter_series(self.model, self.arrays))
         return {
             entry: values
             for name, array in self.arrays.items()
@@ -160,28 +205,63 @@ class LatentDraws:
     @property
     def effect_arrays(self) -> dict[str, Floats]:
         """The effects, under the names by which they are diagnosed."""
-        return {f"ranef_{n.removeprefix('ranef_')}": self.arrays[n] for n in sorted(self.effects)}
+        named = self._shown.items()
+        return {f"ranef_{n.removeprefix('ranef_')}": a for n, a in named if n in self.effects}
 
     def tree(self, attrs: dict[str, Any]) -> "xr.DataTree":
         """The draws as ArviZ reads them."""
         import xarray as xr
 
         (chains, draws), groups = self.grid, dict[str, dict[str, Any]](posterior={})
-        for name, array in self.arrays.items():
+        for name, array in self._shown.items():
             every = self.every if name in self.effects else 1
             own = {f"{name}_dim_{k}": np.arange(n) for k, n in enumerate(array.shape[2:])}
             axes = {"chain": np.arange(chains), "draw": np.arange(0, draws, every)}
-            axes |= {axis: np.asarray(at) for axis, at in (self.model.axes(name) or own).items()}
+            axes |= {plain(k): np.asarray(at) for k, at in (self.model.axes(name) or own).items()}
             group = groups.setdefault("posterior" if every == 1 else "effects", {})
-            group[name] = xr.DataArray(array, axes, list(axes))
+            group[plain(name)] = xr.DataArray(array, axes, list(axes))
         sets = {name: xr.Dataset(variables) for name, variables in groups.items()}
         sets["posterior"].attrs = attrs
         grid = {"chain": np.arange(chains), "draw": np.arange(draws)}
         sets["sample_stats"] = xr.Dataset({k: (_AXES, v) for k, v in self.stats.items()}, grid)
-        if self.fixed:
-            held = {"fixed": (("parameter",), np.array(list(self.fixed.values())))}
-            sets["constant_data"] = xr.Dataset(held, {"parameter": list(self.fixed)})
-        tree = xr.DataTree()  # Given to the constructor, children would be copied.
-        tree.children = {name: xr.DataTree(each) for name, each in sets.items()}
-        tree.attrs = attrs
-        return tree
+        if isinstance(self.given, Model):
+            sets |= row_groups(self.given, self.arrays.get(_ROWS))
+            kept = np.arange(0, draws, self.every if _ENGINE in self.effects else 1)
+            points = {"point": ((*_AXES, "coordinate"), self.arrays[_ENGINE])}
+            sets["engine"] = xr.Dataset(points, grid | {"draw": kept, "coordinate": self._stored})
+        return tree_of(sets | constant_group(self.fixed), attrs)
+
+
+def _parameter_series(latent: FormulaLatent, arrays: Any) -> Iterator[tuple[str, Floats]]:
+    for entry, (name, j) in latent.parameter_places.items():
+        if (key := name if name in arrays else plain(name)) in arrays:
+            array = np.asarray(arrays[key])
+            yield entry, array.reshape(*array.shape[:2], -1)[:, :, j]
+
+
+def stored_series(
+    latent: FormulaLatent, tree: "xr.DataTree", effects: bool
+) -> list[tuple[str, Floats]]:
+    """Each parameter's (chain, draw) values; and each effect's, if asked or if there are none."""
+    found = list(_parameter_series(latent, tree["posterior"].to_dataset()))
+    source = tree["effects" if "effects" in tree.children else "posterior"]
+    for name, own in latent.variables.items() if effects or not found else ():
+        if name.startswith("ranef_") and plain(name) in source:
+            values = source[plain(name)].to_numpy()
+            for (i, level), (j, term) in product(*map(enumerate, own.axes.values())):
+                found.append((f"{name[6:]}[{level}] {term}", values[:, :, i, j]))
+    return found
+
+
+def engine_points(model: Model, tree: "xr.DataTree") -> tuple[Floats, bool]:
+    """The engine's point at each draw that has effects, chain after chain; and whether it has."""
+    require_draws_of(model, tree)
+    latent, stored = (
+        model.as_latent(),
+        tree["engine"]["point"] if "engine" in tree.children else None,
+    )
+    if stored is None or stored["coordinate"].max() >= latent.size:
+        raise InputError("These are not draws of that model; pass what sample(model) returned.")
+    points = np.zeros((stored.sizes["chain"] * stored.sizes["draw"], latent.size))
+    points[:, stored["coordinate"].to_numpy()] = stored.to_numpy().reshape(len(points), -1)
+    return points, stored.sizes["coordinate"] == latent.size

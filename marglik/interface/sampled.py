@@ -11,12 +11,14 @@ import numpy as np
 from marglik.errors import InputError
 from marglik.interface import draws as stored
 from marglik.interface.checking import Checking
+from marglik.interface.latent_draws import engine_points
 from marglik.interface.predicting import Column
 from marglik.models.model import Model
 from marglik.models.naming import Naming
 from marglik.prediction.prior import draw_prior
 from marglik.prediction.simulation import Simulator, check_size
 from marglik.prediction.source import Source
+from marglik.prediction.structured import LatentSource
 from marglik.samplers.runner import Runner, whole_number
 from marglik.samplers.target import require_model
 
@@ -42,14 +44,28 @@ class Draws(Checking):
 
     def __post_init__(self) -> None:
         require_model(self.model)
-        self._source  # noqa: B018  # Refuses the draws of another model at once.
+        self._count  # noqa: B018  # Refuses the draws of another model at once.
 
     def __repr__(self) -> str:
-        return f"Draws({self.model.formula!r}, {len(self._source.parameters.coef):,} draws)"
+        return f"Draws({self.model.formula!r}, {self._count:,} draws)"
+
+    @property
+    def _count(self) -> int:
+        """Of the draws that have effects."""
+        own = self._latent_source
+        return len(self._source.parameters.coef if own is None else own.points)
+
+    @cached_property
+    def _latent_source(self) -> LatentSource | None:
+        if self.model.latent is None:
+            return None
+        points, has_effects = engine_points(self.model, self.tree)
+        return LatentSource(self.model.latent, points, None, has_effects)
 
     @cached_property
     def _source(self) -> Source:
         model, tree = self.model, self.tree
+        model.require_plain()
         groups = getattr(tree, "children", {})
         names = [
             name for g in ("posterior", "effects") if g in groups for name in tree[g].data_vars
@@ -91,7 +107,7 @@ class Draws(Checking):
         The arguments are those of ``simulate``, but by default each draw keeps its effects.
         """
         responses = self.simulate(
-            len(self._source.parameters.coef),
+            self._count,
             conditional,
             data=data,
             new_groups=new_groups,

@@ -152,7 +152,10 @@ class CustomTarget(Density):
         if (far := beyond.any(axis=1) & np.isfinite(values)).any():
             length = np.abs(beyond[far]).max(axis=1)
             inner = density(within[far] - beyond[far] / length[:, None])
-            values[far] += length * (values[far] - inner)
+            # So far out, a rise is rounding; followed on, it would outweigh the whole posterior.
+            values[far] += length * np.where(
+                inner > -math.inf, np.fmin(values[far] - inner, 0), -np.inf
+            )
         return values
 
     def _log_prior(self, parameters: Floats) -> Floats:

@@ -15,8 +15,11 @@ from marglik.likelihood.joint.estimate import calculating, estimate_joint, warpe
 from marglik.likelihood.joint.search import Summit
 from marglik.models.latent import Latent
 from marglik.models.own_latent import LatentModel
+from marglik.models.separation import separating_names
+from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.numerics.arrays import Flags, Floats
 from marglik.samplers.latent.frames import EDGE, Frames, Outer, Weighted
+from marglik.samplers.latent.given import at_values, entry_places, held_entries, named_places
 from marglik.samplers.latent.integral import Integral
 from marglik.samplers.latent.plateaus import Plateau, plateaus
 from marglik.samplers.latent.target import LatentTarget, Prior
@@ -143,6 +146,8 @@ class _Roles:
 
 def h_target(model: Latent, theta: Any) -> HTarget:
     """The h-likelihood under a named rule, or at the user's values."""
+    if isinstance(model, FormulaLatent) and model.model.outcome is None:
+        _refuse_level(separating_names(model.model, np.eye(len(model.model.coef_names))))
     with calculating(model):
         if not isinstance(theta, str):
             return _at_given_values(model, theta)
@@ -216,8 +221,7 @@ def _holding(
     values = outer.entries(frames.center[None, outer.places])[0][0]
     prior = Prior(partial(_of_entries, outer, weight, free))
     target = LatentTarget.of(outer.layout, Integral(frames), prior)
-    names = np.array(outer.layout.names, object)[~free]
-    fixed = dict(zip(names, values[~free].tolist(), strict=True))
+    fixed = held_entries(model, frames.center, outer.places[~free])
     return HTarget(target.keeping(np.flatnonzero(free), values), rule, description, fixed)
 
 
@@ -240,37 +244,29 @@ def _require_finite_integral(
         points[:, criterion.inner] += np.outer([0, -6, 6], step / np.sqrt(step @ unit))
         here, *far = model.joint.log_density(points)
         level += [j] * any(value > here - 0.5 for value in far)
-    if level:
+    _refuse_level([model.layout.names[j] for j in level[:1]])
+
+
+def _refuse_level(names: list[str]) -> None:
+    if names:
         raise InputError(
             f"The h-likelihood has no finite integral: it does not die away along "
-            f"{model.layout.names[level[0]]}, as when data are separated. {_POSTERIOR}"
+            f"{', '.join(names)}, as when data are separated. {_POSTERIOR}"
         )
 
 
 def _at_given_values(model: Latent, theta: Any) -> HTarget:
     if not hasattr(theta, "items"):
         raise InputError(f"theta must be a dict of values by name, or one of: {', '.join(RULES)}.")
-    if not {name.partition("[")[0] for name in map(str, theta)} & set(model.coefficients):
+    given = named_places(model, theta)
+    if not {name for name, _ in given} & set(model.coefficients):
         model = model.restricted()
     roles = _Roles(model)
-    layout, places = roles.outer.layout, roles.outer.places
-    point = roles.fitted.state.point.copy()
-    values, held = roles.outer.entries(point[None, places])[0][0], np.zeros(len(places), bool)
-    for name, value in theta.items():
-        at = layout.find(str(name))
-        try:
-            values[at], held[at] = np.ravel(np.asarray(value, float)), True
-        except (TypeError, ValueError):
-            values[at] = np.nan
-        if not (np.isfinite(values) & (values >= layout.lower) & (values <= layout.upper)).all():
-            raise InputError(f"theta gives {name} the value {value!r}; it must lie in its bounds.")
-    if missing := np.array(layout.names, object)[roles.variances & ~held].tolist():
+    point, coordinates = at_values(model, roles.fitted.state.point, given)
+    held, places = np.isin(roles.outer.places, coordinates), roles.outer.places
+    needed = held_entries(model, point, places[roles.variances | held])
+    if missing := [name for name in needed if entry_places(model)[name] not in given]:
         raise InputError(f"theta needs a value for {'; '.join(missing)} too.")
-    given = roles.outer.coordinates(values[None])[0]
-    on_bound = (values == layout.lower) | (values == layout.upper)
-    point[places] = np.where(
-        on_bound, np.clip(given, *np.add.outer([-EDGE, EDGE], point[places])), given
-    )
     weight = roles.lift.times(1.0 * ~held)
     found = _holding(model, point, held, "given", "parameters at the values given", weight)
-    return found._replace(fixed=dict(zip(found.fixed, values[held].tolist(), strict=True)))
+    return found._replace(fixed={name: given[entry_places(model)[name]] for name in found.fixed})
