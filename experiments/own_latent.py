@@ -1,10 +1,14 @@
-"""Two models written as joint densities: logistic growth with random effects, and counts on a state.
+"""Two joint densities: logistic growth with random effects, and counts on a hidden state.
 
 Each is fitted to data simulated from known values, and its Laplace approximation is checked.
+Further data sets give the mean estimate, and how often the 95% profile interval holds the truth.
 Run with: python3 -m uv run experiments/own_latent.py
 """
 
+from functools import partial
+
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from scipy.signal import lfilter
 from scipy.special import expit
@@ -12,6 +16,7 @@ from scipy.special import expit
 import marglik as ml
 from marglik import Parameter, logpdf
 
+REPLICATES = 200
 AGES = np.array([118.0, 484, 664, 1004, 1231, 1372, 1582])
 GROWTH = {"top": 190, "middle": 720, "width": 340, "sd_top": 30, "sd_middle": 80, "sigma": 7}
 STATE = {"level": 1.0, "phi": 0.9, "sd": 0.3}
@@ -69,15 +74,26 @@ def state_model(data):
     return ml.LatentModel(counts, parameters, data, random="x", simulate=count)
 
 
+def replicated(fit, simulate, truth):
+    rng, values = np.random.default_rng(2), pd.Series(truth)
+    refits = [fit.refit(simulate(rng, **truth)) for _ in range(REPLICATES)]
+    limits = [each.confint() for each in refits]
+    mean = sum(each.parameters["estimate"] for each in refits) / REPLICATES
+    covered = sum((each["lower"] < values) & (values < each["upper"]) for each in limits)
+    return pd.DataFrame({f"mean of {REPLICATES}": mean, "coverage": covered / REPLICATES})
+
+
 def main():
     from figures import save
 
     trees, series = growth_data(20), state_data(300)
     fits = ml.fit(growth_model(trees)), ml.fit(state_model(series))
-    for fit, truth in zip(fits, (GROWTH, STATE), strict=True):
+    simulators = partial(grow, age=trees["age"], tree=trees["tree"]), partial(count, **series)
+    for fit, simulate, truth in zip(fits, simulators, (GROWTH, STATE), strict=True):
         table = fit.parameters.join(fit.confint()).assign(truth=truth)
         table["Laplace bias"] = fit.check_laplace(seed=1).table["bias"]
-        print(f"{fit.model}\n{table.round(3)}\n")
+        table = table.join(replicated(fit, simulate, truth))
+        print(f"{fit.model}\n{table.round(3).to_string()}\n")
     reml = ml.fit(growth_model(trees, ("u", "top", "middle", "width")))
     print(f"Growth by REML\n{reml.parameters.round(3)}")
     figure = Figure((10, 3.6), layout="constrained")

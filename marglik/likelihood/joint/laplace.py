@@ -38,7 +38,7 @@ def find_peak(joint: Joint, block: Block, point: Floats, tolerance: float = TIGH
         stalled = 0.1 * before < promise < 1e3 * rounding
         if not math.isfinite(promise) or (ridge and promise < rounding):
             break
-        if not ridge and (promise < tolerance or stalled):
+        if not ridge and not block.quadratic and (promise < tolerance or stalled):
             return Peak(point, here.value, here.gradient, factor)
         if not ridge and block.quadratic:
             values, gradients = joint.slopes((point := point + step)[None])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from marglik.likelihood.joint.laplace import Laplace, State, outer_axes
+from marglik.likelihood.joint.laplace import TIGHT, Laplace, State, outer_axes
 from marglik.likelihood.optimise import CONVERGED, newton_step, secant_update
 from marglik.numerics.arrays import Flags, Floats, Integers
 
@@ -14,6 +14,10 @@ _LONGEST_WARPED = 1.5
 # A warped coordinate with less information than this has run to its bound; it is left there once
 # its slope is spent.
 _FLAT, _SPENT = 1e-4, 1e-6
+# The drift misses the peak by the square of a step, which central differences cancel.
+_DIFFERENCED = 1e-9
+# Nanoseconds, by counts, up to which a new Hessian at every step costs less than it saves.
+_CHEAP = 1e5
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +35,14 @@ class Search:
     def __init__(self, criterion: Laplace, free: Integers, warped: Flags) -> None:
         self.criterion, self.free, self.warped = criterion, free, warped[free]
 
-    def at(self, state: State, step: Floats, drift: Floats | None = None) -> State | None:
-        """The criterion one step away, if it is finite there."""
+    def at(
+        self, state: State, step: Floats, drift: Floats | None = None, tolerance: float = TIGHT
+    ) -> State | None:
+        """The criterion one step away, if it is finite there; the peak is sought from its drift."""
         point = state.point.copy() if drift is None else state.point + drift
         point[self.free] = state.point[self.free] + step
         try:
-            found = self.criterion(point)
+            found = self.criterion(point, tolerance)
         except np.linalg.LinAlgError:
             return None
         return found if math.isfinite(found.value + found.gradient[self.free].sum()) else None
@@ -61,8 +67,12 @@ class Search:
         drifts = directions if is_quadratic else self.criterion.drift(state, directions)
         changes = np.zeros(axes.shape)
         for k, (axis, drift) in enumerate(zip(axes, drifts, strict=True)):
-            ahead = self.at(state, axis, drift)
-            behind = self.at(state, -axis, -drift) if guess is not None or not ahead else None
+            ahead = self.at(state, axis, drift, _DIFFERENCED)
+            behind = (
+                self.at(state, -axis, -drift, _DIFFERENCED)
+                if guess is not None or not ahead
+                else None
+            )
             span = max((ahead is not None) + (behind is not None), 1)
             changes[k] = ((behind or state).gradient - (ahead or state).gradient)[self.free] / span
         turned, back = changes @ axes.T, np.linalg.inv(axes)
@@ -78,7 +88,8 @@ class Search:
         """Climb until the gain that is promised is below ``tolerance``."""
         scales, radius, age = self.scales(state), 30.0, int(information is not None)
         information = self.information(state, scales) if information is None else information
-        lifetime = 0 if self.criterion.block is None else max(6, len(self.free))
+        is_cheap = self.criterion.block is None and self.criterion.joint.cost < _CHEAP
+        lifetime = 0 if is_cheap else max(6, len(self.free))
         for _ in range(most_steps):
             gradient = state.gradient[self.free]
             step = self._step(state, information, radius * scales)
@@ -105,9 +116,13 @@ class Search:
     def _line_search(
         self, state: State, step: Floats, slope: float, rounding: float
     ) -> tuple[State | None, float]:
-        share = 1.0
+        share, block = 1.0, self.criterion.block
+        drift = np.zeros((1, len(state.point)))
+        if block is not None and not block.quadratic and slope < 10:
+            drift[0, self.free] = step
+            drift = self.criterion.drift(state, drift)
         for _ in range(25):
-            trial = self.at(state, share * step)
+            trial = self.at(state, share * step, share * drift[0])
             gain = -math.inf if trial is None else trial.value - state.value
             if gain > 1e-3 * share * slope - rounding:
                 return trial, share
