@@ -17,7 +17,7 @@ from marglik.models.random_terms import Grouping
 from marglik.numerics.arrays import Floats
 
 # Each family that is another's limit as its shape grows.
-_LIMITS = {("poisson", "negative_binomial"), ("binomial", "betabinomial")}
+LIMITS = {("poisson", "negative_binomial"), ("binomial", "betabinomial")}
 
 
 class Nesting(NamedTuple):
@@ -50,12 +50,12 @@ def comparable(
         _check_same_data(estimates[0], other)
     notes, settings = [], [e.settings for e in estimates]
     methods = {s.method for s in settings}
-    same_fixed = all(
-        model.family.link == models[0].family.link and _same_fixed(models[0].design, model.design)
+    is_alike = all(
+        model.family.link == models[0].family.link and same_fixed(models[0].design, model.design)
         for model in models
     )
-    if "reml" in methods and (len(methods) > 1 or not same_fixed):
-        reason = "the methods differ" if same_fixed else "the fixed effects differ"
+    if "reml" in methods and (len(methods) > 1 or not is_alike):
+        reason = "the methods differ" if is_alike else "the fixed effects differ"
         notes.append(f"Refitted by ML, since {reason}: REML likelihoods are then not comparable.")
         settings = [replace(s, method="ml") for s in settings]
 
@@ -89,7 +89,6 @@ def _common_rule(estimates: Sequence[Estimate], rules: Sequence[str | int]) -> I
 
 
 def _check_same_data(first: Estimate, second: Estimate) -> None:
-    one, other = first.h.model, second.h.model
     if second.settings.overdispersion == "quasi":
         raise InputError(
             "A quasi-likelihood fit has no likelihood to compare. Use its Wald tests, or "
@@ -97,6 +96,11 @@ def _check_same_data(first: Estimate, second: Estimate) -> None:
         )
     if (first.settings.overdispersion == "eql") != (second.settings.overdispersion == "eql"):
         raise InputError("Extended quasi-likelihood fits compare only with one another.")
+    check_same_rows(first.h.model, second.h.model)
+
+
+def check_same_rows(one: Model, other: Model) -> None:
+    """Refuse models whose likelihoods are of different data."""
     same = all(
         np.array_equal(a, b) for a, b in zip(one.response[:3], other.response[:3], strict=True)
     )
@@ -116,20 +120,22 @@ def _check_same_data(first: Estimate, second: Estimate) -> None:
         )
 
 
-def _same_fixed(one: Design, other: Design) -> bool:
+def same_fixed(one: Design, other: Design) -> bool:
     """Whether the columns are the same but for their order: a rescaling shifts REML's value."""
     if sorted(one.names) != sorted(other.names) or not np.array_equal(one.offset, other.offset):
         return False
     return np.array_equal(one.matrix[:, [one.names.index(n) for n in other.names]], other.matrix)
 
 
-def _contains(larger: Design, smaller: Design, weights: Floats) -> bool:
+def contains(larger: Design, smaller: Design, weights: Floats) -> bool:
+    """Whether one design can give every predictor that another can."""
     return spans(
         larger, np.vstack([whiten(smaller).columns, smaller.offset - larger.offset]), weights
     )
 
 
-def _same_partition(one: Grouping, other: Grouping) -> bool:
+def same_partition(one: Grouping, other: Grouping) -> bool:
+    """Whether they group the rows alike."""
     return len(one) == len(other) and one.within(other)
 
 
@@ -138,18 +144,18 @@ def nesting(smaller: HLikelihood, larger: HLikelihood) -> Nesting:
     one, other = smaller.model, larger.model
     weights = one.response.weights * one.response.trials
     is_same = one.family.name == other.family.name
-    is_limit = (one.family.name, other.family.name) in _LIMITS
+    is_limit = (one.family.name, other.family.name) in LIMITS
     if one.family.link != other.family.link or not (is_same or is_limit):
         return Nesting(False)
-    if not _contains(other.design, one.design, weights):
+    if not contains(other.design, one.design, weights):
         return Nesting(False)
-    if len(smaller.d) and not _contains(larger.dispersion, smaller.dispersion, weights):
+    if len(smaller.d) and not contains(larger.dispersion, smaller.dispersion, weights):
         return Nesting(False)
     for term in one.random:
         if not any(
-            _same_partition(term.grouping, wider.grouping)
+            same_partition(term.grouping, wider.grouping)
             and term.distribution is wider.distribution
-            and _contains(wider.design, term.design, weights)
+            and contains(wider.design, term.design, weights)
             for wider in other.random
         ):
             return Nesting(False)
