@@ -84,7 +84,7 @@ def h_target(model: Model, theta: Any) -> HTarget:
         return _at_given_values(model, theta)
     if theta not in RULES:
         raise unknown("theta", theta, RULES)
-    _require_no_separation(model)
+    require_no_separation(model)
     if theta.startswith("flat"):
         return _sampled(model, theta)
     if theta.startswith("adjusted"):
@@ -98,7 +98,8 @@ def h_target(model: Model, theta: Any) -> HTarget:
     return HTarget(target, theta, RULES[theta], coef | _named(model, held))
 
 
-def _require_no_separation(model: Model) -> None:
+def require_no_separation(model: Model) -> None:
+    """Refuse data under which flat weight on the coefficients has no finite integral."""
     if names := separating_names(model, np.eye(len(model.coef_names))):
         raise InputError(
             f"The h-likelihood has no finite integral: the data are separated along "
@@ -318,7 +319,7 @@ def _at_given_values(model: Model, theta: Any) -> HTarget:
     dispersion = np.array([given[name] for name in _dispersion_names(model)])
     held = Held(roots, np.log(dispersion) if model.dispersion is None else dispersion)
     target = _holding(model, held, {k: v for k, v in given.items() if k in model.coef_names})
-    _require_no_separation(target.model)
+    require_no_separation(target.model)
     return HTarget(target, "given", "parameters at the values given", given)
 
 
