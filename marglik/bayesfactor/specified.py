@@ -135,7 +135,7 @@ def require_same_improper_parts(first: Specified, second: Specified) -> None:
             names = ", ".join(first.prior.flat)
     scales = first.improper_scales, second.improper_scales
     # The invariant prior's constant cancels between error laws too (Berger et al. 1998).
-    is_invariant = all(own.get("sigma") == LogScaleDensity() for own in scales)
+    is_invariant = all("sigma" in own and not own["sigma"].slope for own in scales)
     for name in scales[0] | scales[1]:
         is_alike = families[0].name == families[1].name or (is_invariant and name == "sigma")
         if scales[0].get(name) != scales[1].get(name) or not is_alike:

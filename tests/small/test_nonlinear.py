@@ -1,0 +1,147 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import optimize, stats
+
+import marglik as ml
+from marglik.interface.cli import main
+from tests.small.cases import calcium
+
+DATA = ml.datasets.load("calcium")
+CURVE, START = "cal ~ b0 * (1 - exp(-b1 * time))", {"b0": 4, "b1": 0.1}
+
+
+@pytest.mark.parametrize("method", ["ml", "reml"])
+def test_a_linear_mean_gives_the_linear_models_answers(method):
+    fit = ml.fit(ml.NonlinearModel("cal ~ a + b * log(time)", DATA, {"a": 0, "b": 0}), method)
+    model = ml.Model("cal ~ log(time)", DATA)
+    linear, new = ml.fit(model, method), {"time": [0.5, np.nan, 30]}
+    assert (fit.loglik, fit.sigma, *fit.se) == pytest.approx(
+        (linear.loglik, linear.sigma, *linear.se), rel=1e-5
+    )
+    for ours, theirs in (("b", "log(time)"), ("sigma", "sigma")):
+        pd.testing.assert_frame_equal(
+            fit.profile(ours).table().iloc[:6], linear.profile(theirs).table(), rtol=1e-5
+        )
+    for interval in ("confidence", "prediction"):
+        exact = ml.fit(model).predict({"time": [0.5, 30]}, interval=interval)
+        found = fit.predict(new, interval=interval)
+        assert found.iloc[1].isna().all()
+        assert found.dropna().to_numpy() == pytest.approx(exact.to_numpy(), rel=1e-4)
+
+
+@settings(max_examples=8)
+@given(unit=st.sampled_from([1e-6, 1.0, 1e7]), clock=st.sampled_from([1e-4, 1.0, 1e5]))
+def test_rstar_is_the_same_in_any_units_and_parametrisation(unit, clock):
+    plain = ml.fit(ml.NonlinearModel(CURVE, DATA, START, "sigma^2 * mu"))
+    data = {"y": DATA["cal"] * unit, "t": DATA["time"] * clock}
+    start = {"top": 3 * unit, "life": ml.Parameter(lower=0, start=5 * clock)}
+    other = ml.fit(ml.NonlinearModel("y ~ top * (1 - 2^(-t / life))", data, start, "sigma^2 * mu"))
+    for pivot in ("rstar", "rstar-frw"):
+        rates = np.log(2) * clock / np.array(other.profile("life").interval(0.95, pivot))
+        assert rates[::-1] == pytest.approx(plain.profile("b1").interval(0.95, pivot), rel=1e-5)
+
+
+def test_a_variance_that_follows_the_mean():
+    fit = ml.fit(ml.NonlinearModel(CURVE, DATA, START | {"g": 1}, "sigma^2 * mu^g"))
+
+    def loss(theta):
+        mean = theta[0] * (1 - np.exp(-theta[1] * DATA["time"]))
+        return -stats.norm(mean, theta[3] * mean ** (theta[2] / 2)).logpdf(DATA["cal"]).sum()
+
+    best = optimize.minimize(loss, [4, 0.2, 1, 0.4], method="Nelder-Mead", tol=1e-9)
+    assert fit.parameters["estimate"].to_numpy() == pytest.approx(best.x, rel=1e-4)
+    scores = (fit.simulate(400, seed=1) - fit.fitted.to_numpy()) / fit.fitted.to_numpy() ** (
+        best.x[2] / 2
+    )
+    assert scores.std() == pytest.approx(best.x[3], rel=0.03)
+
+
+def test_influence_is_what_refits_show():
+    fit = ml.fit(calcium())
+    table, y = fit.influence(), DATA["cal"].to_numpy()
+    assert table["leverage"].sum() == pytest.approx(2)
+    for row in (3, 20):
+        nudge = 1e-3 * (np.arange(len(y)) == row)
+        change = (fit.refit(y + nudge).fitted - fit.refit(y - nudge).fitted)[row] / 2e-3
+        assert table["generalized_leverage"][row] == pytest.approx(change, rel=2e-3)
+    losses, start = [], fit.parameters["estimate"].to_dict()
+    for row in DATA.index:
+        rest = ml.fit(ml.NonlinearModel(CURVE, DATA.drop(row), start, fit.model.variance))
+        losses.append(2 * (fit.loglik - fit.model.log_density(rest.values)))
+    assert np.corrcoef(losses, table["displacement"])[0, 1] > 0.95
+    assert np.median(table["displacement"] / losses) == pytest.approx(1, abs=0.2)
+
+
+def test_cooks_distance_in_a_linear_model():
+    fit = ml.fit(ml.NonlinearModel("cal ~ a + b * time", DATA, {"a": 0, "b": 0}), "reml")
+    line = np.polyval(np.polyfit(DATA["time"][1:], DATA["cal"][1:], 1), DATA["time"])
+    exact = ((line - fit.fitted) ** 2).sum() / (2 * fit.sigma**2)
+    assert fit.influence()["cook"][0] == pytest.approx(exact, rel=1e-4)
+
+
+def test_contours_lie_where_the_likelihood_has_fallen():
+    fit = ml.fit(ml.NonlinearModel(CURVE, DATA, START))
+    figure = fit.plot_profiles(["b0", "b1"])
+    b0, b1 = figure.axes[2].collections[0].get_paths()[1].vertices.T[:, :, None]
+    squares = (
+        (DATA["cal"].to_numpy() - b0 * (1 - np.exp(-b1 * DATA["time"].to_numpy()))) ** 2
+    ).mean(axis=1)
+    assert len(DATA) * np.log(squares / fit.sigma**2) == pytest.approx(
+        stats.chi2(2).ppf(0.95), rel=0.05
+    )
+    assert len(fit.plot_influence().axes) == 4
+
+
+def test_new_rows_keep_the_training_centre_and_labels():
+    data = DATA.assign(group=np.resize(["a", "b"], len(DATA)), time=DATA["time"] - 0.45)
+    formula = "cal ~ (a + d * (group == 'b')) * plogis(exp(b) * (time - mean(time)))"
+    fit = ml.fit(
+        ml.NonlinearModel(
+            formula, data, {"a": 4, "d": 0, "b": -1, "g": 1}, "sigma^2 * (1 + time^g)"
+        )
+    )
+    assert fit.predict(data.iloc[[4, 20]])["estimate"].to_dict() == pytest.approx(
+        fit.fitted[[4, 20]].to_dict()
+    )
+
+
+def test_a_variance_without_a_scale_is_noted():
+    fit = ml.fit(ml.NonlinearModel(CURVE, DATA, START, "1 + time"))
+    assert "multiply it by sigma^2" in repr(fit)
+    assert not ml.fit(calcium()).notes
+
+
+@pytest.mark.parametrize(
+    ("formula", "start", "variance", "message"),
+    [
+        (CURVE, {"b0": 4}, "sigma^2", "give each parameter a start"),
+        (CURVE, START | {"c": 1}, "sigma^2", "neither the mean nor the variance"),
+        (CURVE, START | {"time": 1}, "sigma^2", "both a parameter and a column"),
+        (CURVE, START | {"b1": "a"}, "sigma^2", "one finite number"),
+        (CURVE, START, "sigma^2 * (time - 1)", "variance is -0.55 in row 1"),
+        (CURVE, START, "sigma^2 * cal", "use its mean, mu"),
+        ("cal ~ log(b0 - time)", {"b0": 4}, "sigma^2", "mean is -inf in row 10"),
+        ("cal ~ __import__('os') * b0", {"b0": 4}, "sigma^2", "function"),
+        ("b0 * time", {"b0": 4}, "sigma^2", "Write the formula"),
+        ("I(2 * time) ~ b0 * time", {"b0": 4}, "sigma^2", "shrinks to zero"),
+    ],
+)
+def test_refusals(formula, start, variance, message):
+    with pytest.raises(ml.InputError, match=message):
+        ml.fit(ml.NonlinearModel(formula, DATA, start, variance))
+
+
+def test_the_command_line(capsys):
+    starts = [word for text in ("b0=4", "b1=0.1,0,inf", "g=1") for word in ("--start", text)]
+    command = ["fit", "calcium", CURVE, *starts, "--variance", "sigma^2 * (1 + time^g)"]
+    assert main([*command, "--higher-order", "all", "--influence", "--json"]) == 0
+    shown, profile = json.loads(capsys.readouterr().out), ml.fit(calcium()).profile("b1")
+    row = shown["higher_order"]["b1"]["table"]["rstar"]
+    assert (row["lower"], row["upper"]) == pytest.approx(profile.interval(0.95, "rstar"), rel=1e-5)
+    assert len(shown["influence"]) == len(DATA)
+    assert main([*command, "--family", "poisson"]) != 0
