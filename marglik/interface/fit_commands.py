@@ -148,7 +148,7 @@ def fit(
             for p in small.profiles(result, extras.level)
         }
     doubts = list(dict.fromkeys(str(warning.message) for warning in seen))
-    groups = result.random_sd if extras.effects else {}
+    groups = result.random_effects if extras.effects else {}
     effects = {group: result.effect_intervals(group, extras.level) for group in groups}
     if as_json:
         shown = result.to_dict() | tables | {"warnings": [*result.warnings, *doubts]}
