@@ -46,7 +46,8 @@ def conditional(rows: Model, parameters: Parameters) -> Floats:
         codes = term.grouping.codes
         for j, column in enumerate(term.design.matrix.T):
             known = column * (codes < effects.shape[1])
-            eta = eta + effects[:, :, j].take(codes, axis=1, mode="clip") * known
+            # Not take, which would first copy every level's effects.
+            eta = eta + effects[:, codes.clip(0, effects.shape[1] - 1), j] * known
     return eta
 
 
