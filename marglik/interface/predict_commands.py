@@ -12,6 +12,7 @@ from marglik.interface import fitting, sampling
 from marglik.interface.fit_profile import normal_quantile
 from marglik.interface.fit_results import Fit
 from marglik.interface.fit_summary import number, probability
+from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.options import (
     AsJson,
     FileOptions,
@@ -187,7 +188,7 @@ def predict(
         raise InputError("--at, --contrasts and --means-weights need --means COLUMN.")
     rows = None if new is None else file.read(new)
     if is_saved:
-        if not isinstance(source := load(data), Fit | StructuredFit | Draws):
+        if not isinstance(source := load(data), Fit | StructuredFit | MassPointFit | Draws):
             raise InputError(f"{data} holds no fit or draws with a model, so it cannot predict.")
     else:
         built = model.build(str(formula), file.read(data), priors=priors.build())

@@ -12,6 +12,7 @@ from marglik.errors import InputError
 from marglik.interface import sampling
 from marglik.interface.bayes_results import prior_lines
 from marglik.interface.draws import effect_series, scalars
+from marglik.interface.latent_draws import stored_series
 from marglik.interface.options import (
     AsJson,
     FileOptions,
@@ -130,8 +131,9 @@ def printed(built: Model, tree: Any, effects: bool, as_json: bool) -> str:
     chains, draws = (tree["posterior"].sizes[axis] for axis in ("chain", "draw"))
     attrs: dict[Any, Any] = dict(tree.attrs)
     attrs |= {key: json.loads(attrs[key]) for key in ("priors", "fixed") if key in attrs}
-    series = [*scalars(built, tree["posterior"].to_dataset())]
-    if effects or not series:
+    if built.latent is not None:
+        series = stored_series(built.latent, tree, effects)
+    elif not (series := [*scalars(built, tree["posterior"].to_dataset())]) or effects:
         series += effect_series(built, tree)
     summary = _summarise(series)
     if as_json:
