@@ -118,8 +118,19 @@ class _Errors:
             covariance = self.uncertainty.coef_given
         variance = self._estimation(self.uncertainty.estimate.final.mode, parameters, covariance)
         moved, df = self._through_variances(link, variance)
-        future = self._future(parameters, link, variance + moved)
+        bias = self._scale_bias() if request.has_noise else 1.0
+        future = self._future(parameters, link, (variance + moved) * bias)
+        future = replace(future, log_dispersion=future.log_dispersion + 0.5 * np.log(bias))
         return request.limits(future, rows, df, h.conditional.quadratic)
+
+    def _scale_bias(self) -> float:
+        """How much too small σ² is in the regression-scale families, whose default is ML."""
+        h, family = self.uncertainty.h, self.rows.family
+        is_biased = self.uncertainty.estimate.settings.method == "ml" and len(h.d)
+        if not is_biased or family.dispersion != "sigma" or family.is_normal:
+            return 1.0
+        count = family.sample_size(h.model.response)
+        return count / max(count - len(h.x), 1.0)
 
     def _future(self, parameters: Parameters, link: Floats, variance: Floats) -> Predictive:
         """The response, with the error in its linear predictor and the effects that are unknown."""
