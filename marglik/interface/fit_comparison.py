@@ -1,6 +1,7 @@
 """``anova``: likelihood-ratio tests and information criteria for fits of the same data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,7 +12,11 @@ from marglik.errors import InputError
 from marglik.interface.fit_results import Fit
 from marglik.interface.fit_summary import probability
 from marglik.interface.report import Report, Section, jsonable
+from marglik.interface.structured_comparison import comparable_fits
+from marglik.interface.structured_fit import StructuredFit
 from marglik.likelihood.comparison import comparable, nesting, tail_probability
+from marglik.likelihood.structured_nesting import within
+from marglik.models.model import Model
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,6 +59,7 @@ class Anova(Report):
         criteria = {"logLik": "loglik", "AIC": "aic", "BIC": "bic", "cAIC": "caic"}
         cells = {"npar": column("n_parameters", "d")}
         cells |= {label: column(name, ".2f") for label, name in criteria.items()}
+        cells = {label: own for label, own in cells.items() if label != "cAIC" or any(own)}
         cells |= {"Chisq": column("statistic", ".3f"), "Df": column("df", ".0f")}
         cells["p"] = [probability(value) for value in self.table["p_value"]]
         index = pd.Index(self.table.index, name=self.method.upper())
@@ -61,7 +67,7 @@ class Anova(Report):
         return [formulas, pd.DataFrame(cells, index), "\n".join(self.notes)]
 
 
-def anova(*fits: Fit) -> Anova:
+def anova(*fits: Fit | StructuredFit) -> Anova:
     """Compare fits of the same rows by likelihood ratio, AIC, BIC and conditional AIC.
 
     REML fits with different fixed effects are redone by ML, and fits with different integration
@@ -81,18 +87,22 @@ def anova(*fits: Fit) -> Anova:
     >>> round(ml.anova(small, large).statistic, 2)
     42.84
     """
-    if len(fits) < 2 or not all(isinstance(fit, Fit) for fit in fits):
+    if len(fits) < 2 or not all(isinstance(fit, Fit | StructuredFit) for fit in fits):
         raise InputError(
             "anova needs two or more results of fit; for one term, use fit.wald(term)."
         )
-    models = [fit.model for fit in fits]
-    estimates, notes = comparable(models, [fit.estimate for fit in fits])
-    numbered = enumerate(map(Fit, models, estimates), 1)
-    ordered = dict(sorted(numbered, key=lambda item: item[1].n_parameters))
+    alike: Sequence[Any]
+    if len(plain := [fit for fit in fits if isinstance(fit, Fit)]) == len(fits):
+        models = [fit.model for fit in plain]
+        estimates, notes = comparable(models, [fit.estimate for fit in plain])
+        alike = list(map(Fit, models, estimates))
+    else:
+        alike, notes = comparable_fits(fits)
+    ordered = dict(sorted(enumerate(alike, 1), key=lambda item: item[1].n_parameters))
     notes += [f"Model {number}: {text}" for number, fit in ordered.items() for text in fit.warnings]
     names = ("n_parameters", "loglik", "aic", "bic", "caic")
     rows = [
-        {"formula": fit.model.formula} | {name: getattr(fit, name) for name in names}
+        {"formula": _described(fit.model)} | {name: getattr(fit, name, math.nan) for name in names}
         for fit in ordered.values()
     ]
     for row, ((before, smaller), (number, larger)) in zip(
@@ -101,12 +111,29 @@ def anova(*fits: Fit) -> Anova:
         row |= _test(smaller, larger, f"Model {number} against {before}", notes)
     columns = ["formula", *names, "statistic", "df", "p_value"]
     table = pd.DataFrame(rows, pd.Index(list(ordered)), columns)
-    return Anova(table, estimates[0].settings.method, tuple(notes))
+    return Anova(table, alike[0].method, tuple(notes))
 
 
-def _test(smaller: Fit, larger: Fit, label: str, notes: list[str]) -> dict[str, float]:
+def _described(model: Model) -> str:
+    """The formula, with the options that give it a structure."""
+    given = model.arguments if model.is_structured else {}
+    names = ("residual_correlation", "random_distribution", "dispersion", "random_dispersion")
+    options = [f"{n}={given[n]!r}" for n in names if given.get(n) not in (None, "normal")]
+    matrices = [n for n in ("neighbours", "covariance", "precision") if given.get(n) is not None]
+    return ", ".join([model.formula, *options, *matrices])
+
+
+def _test(smaller: Any, larger: Any, label: str, notes: list[str]) -> dict[str, float]:
     df = larger.n_parameters - smaller.n_parameters
-    nested, zeros = nesting(smaller.estimate.h, larger.estimate.h)
+    if isinstance(larger, Fit):
+        nested, zeros = nesting(smaller.estimate.h, larger.estimate.h)
+    elif nested := (found := within(smaller.model, larger.model)) is not None:
+        assert found is not None
+        zeros = found.at_boundary
+        if found.loses_parameter:
+            notes.append(
+                f"{label}: a parameter has no meaning under the null, so p is only a guide."
+            )
     if not nested or not df:
         notes.append(f"{label}: neither model is a special case of the other; compare their AIC.")
         return {}

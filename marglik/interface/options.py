@@ -16,6 +16,7 @@ from marglik.interface.report import jsonable
 from marglik.interface.tables import read_table
 from marglik.models import priors
 from marglik.models.model import Model
+from marglik.models.random_terms import RandomTerm, spread_role
 
 AsJson = Annotated[bool, Parameter(name="--json", negative="")]
 Flag = Annotated[bool, Parameter(negative="")]
@@ -79,7 +80,18 @@ class ModelOptions:
     ties
         For the cox family: breslow (the default) or efron.
     random_distribution
-        normal, gamma or beta. Or for one grouping factor, as in "g=gamma"; repeat for others.
+        normal, gamma, beta, student_t, "student_t(4)", car or leroux. Or for one grouping factor,
+        as in "g=gamma"; repeat for others.
+    random_dispersion
+        A formula for the log of the effects' standard deviations, as in "~ sex" or "g ~ sex".
+    residual_correlation
+        "ar1(time | g)", for normal errors that follow an AR(1) series in each group.
+    neighbours
+        A file of the pairs of levels that touch. Or for one grouping factor, as in "g=FILE".
+    covariance
+        Likewise, the effects' covariance: a labelled square table, or pairs with their values.
+    precision
+        Likewise, its inverse.
     censored
         Limits at which the response is censored, as in "0:" or "0:100"; or a column that holds
         left, none or right.
@@ -95,6 +107,11 @@ class ModelOptions:
     offset: str | None = None
     dispersion: str | None = None
     random_distribution: Repeated = None
+    random_dispersion: Repeated = None
+    residual_correlation: str | None = None
+    neighbours: Repeated = None
+    covariance: Repeated = None
+    precision: Repeated = None
     ties: str | None = None
     censored: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     missing: str = "drop"
@@ -105,21 +122,56 @@ class ModelOptions:
             with suppress(ValueError):
                 limits = tuple(float(end) if end else None for end in self.censored.split(":"))
                 more = {"censored": limits} | more
-        laws = by_key(self.random_distribution, "=", "--random-distribution", "g=gamma")
-        options: dict[str, Any] = vars(self) | {"random_distribution": laws or "normal"} | more
+        options: dict[str, Any] = vars(self) | self._by_group | more
         with suppress(TypeError, ValueError):
             options["dispersion"] = float(options["dispersion"])
         return Model(formula, table, **options)
+
+    @property
+    def _by_group(self) -> dict[str, Any]:
+        """The options that may be for one grouping factor, as ``Model`` takes them."""
+        texts = [text.replace("(df=", "(") for text in self.random_distribution or ()]
+        found: dict[str, Any] = {
+            "random_distribution": by_key(texts, "=", "--random-distribution", "g=gamma")
+            or "normal",
+            "random_dispersion": by_key(self.random_dispersion, "~", "--random-dispersion", "g ~ x")
+            or None,
+        }
+        matrices = ("neighbours", "covariance", "precision")
+        return found | {name: _tables(getattr(self, name) or [], f"--{name}") for name in matrices}
 
     def build_null(
         self, formula: str, table: pd.DataFrame, full: Model, given: "PriorOptions | None" = None
     ) -> Model:
         """Another model, with the full one's distributions and priors for the parts that it has."""
-        bare = self.build(formula, table, random_distribution="normal")
-        laws = {term.grouping.name: term.distribution.name for term in full.random}
-        laws = {term.grouping.name: laws.get(term.grouping.name, "normal") for term in bare.random}
-        own = given and _for_parts(given.build(), bare, full)
-        return self.build(formula, table, random_distribution=laws, priors=own)
+        plain = dict.fromkeys(self._by_group) | {"random_distribution": "normal"}
+        terms = self.build(formula, table, **plain).random
+        kept: dict[str, Any] = {}
+        for name in plain:
+            given_for = full.arguments[name]
+            groups = [t.group for t in full.random if _takes(t, name, full)]
+            whole = given_for if isinstance(given_for, dict) else dict.fromkeys(groups, given_for)
+            shared = {t.group for t in terms if name == "random_dispersion" or t.field is None}
+            kept[name] = {g: v for g, v in whole.items() if g in shared and v is not None}
+        own = given and _for_parts(given.build(), self.build(formula, table, **kept), full)
+        return self.build(formula, table, **kept, priors=own)
+
+
+def _tables(texts: list[str], option: str) -> Any:
+    """The one file of an option, or its files by grouping factor."""
+    if len(texts) == 1 and Path(texts[0]).is_file():
+        return read_table(texts[0])
+    if isinstance(paths := by_key(texts, "=", option, "g=FILE"), dict):
+        return {group: read_table(path) for group, path in paths.items()}
+    return read_table(paths) if paths else None
+
+
+def _takes(term: RandomTerm, option: str, model: Model) -> bool:
+    """Whether an option that names no grouping factor went to this term."""
+    if option == "random_dispersion":
+        return spread_role(term.group) in model.effect_spreads
+    is_series = term.bar is not None and term.bar.is_series
+    return not is_series and (option == "random_distribution" or term.field is not None)
 
 
 def _for_parts(given: priors.Priors, model: Model, full: Model) -> priors.Priors:

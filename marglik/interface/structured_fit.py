@@ -34,6 +34,7 @@ from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.levels import is_awkward
+from marglik.models.structured.outcome import SerialErrors
 from marglik.numerics.arrays import Floats
 from marglik.prediction.structured import LatentSource
 
@@ -224,6 +225,36 @@ class StructuredFit(LatentFit, Predicting):
         coef = np.asarray(self.coef, float)
         return fit_tables.wald_test(coef, chosen, covariance, self._degrees_of_freedom)
 
+    def residuals(self, kind: str = "pearson") -> "pd.Series[float]":
+        """Those given the estimated effects: ``"response"`` or ``"pearson"``.
+
+        With ``residual_correlation``, ``"normalized"`` gives the independent innovations.
+        """
+        latent, (y, trials, *_) = self._latent, self.model.response
+        kinds = ["response", "pearson", *["normalized"] * isinstance(latent.outcome, SerialErrors)]
+        if kind not in kinds or self.model.outcome is not None:
+            raise unknown(
+                "kind of residual for this model,", kind, kinds * (not self.model.outcome)
+            )
+        given, family = latent.given(latent.values_at(self.estimate.state.point)), self.model.family
+        found = y - trials * family.mean(given.etas[0])
+        if kind == "pearson":
+            found /= np.sqrt(family.variance(given.etas[0], trials, given.row_dispersions))
+        elif isinstance(latent.outcome, SerialErrors) and kind == "normalized":
+            found = latent.outcome.innovations(given)
+        else:
+            found /= trials
+        return pd.Series(found, self.model.row_labels)
+
+    def _unavailable(self, *_: Any, **__: Any) -> NoReturn:
+        """Not available for this model."""
+        raise InputError(
+            "This is only for fits with independent rows and plain random effects. Here, use "
+            "confint, predict, simulate with refit, or sample."
+        )
+
+    sandwich = bootstrap = draw_parameters = check_overdispersion = _unavailable
+
     def refit(self, y: ArrayLike) -> Self:
         """The same fit to another response, given as in ``Model.with_response``."""
         result = self.of(self.model.with_response(y), self._settings)
@@ -311,9 +342,7 @@ class StructuredFit(LatentFit, Predicting):
 
     @property
     def _source(self) -> NoReturn:
-        raise InputError(
-            "This is for fits with independent effects. Use predict on a grid of rows."
-        )
+        self._unavailable()
 
     def _range(self, entry: str) -> tuple[float, float] | None:
         kind = self._entries.get(entry, ("",))[0].partition("_")[0]

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,7 @@ from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.native import single_threaded_blas
 
 if TYPE_CHECKING:
-    from marglik.models.structured.fields import Field
+    from marglik.models.structured.fields import Series
     from marglik.models.structured.formula_latent import FormulaLatent
     from marglik.models.structured.outcome import Outcome
     from marglik.models.structured.whole import WholeOutcome
@@ -259,9 +259,10 @@ class Model:
             )
 
     @property
-    def residual_series(self) -> "tuple[RandomTerm, Field]":
+    def residual_series(self) -> "tuple[RandomTerm, Series]":
         """The cells of ``residual_correlation``, and their field."""
-        return next((t, t.field) for t in self.side_terms if t.role == "residual" and t.field)
+        term = next(term for term in self.side_terms if term.role == "residual")
+        return term, cast("Series", term.field)
 
     def holding(self, name: str, value: float) -> Self:
         """The smaller model in which a parameter such as ``"ar1_rho g"`` has this value."""

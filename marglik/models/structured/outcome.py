@@ -124,6 +124,14 @@ class SerialErrors(Outcome):
         errors = (given.rows.response.y - given.etas[0]) * np.exp(-given.row_dispersions)
         return errors[np.argsort(given.rows.residual_series[0].grouping.codes)]
 
+    def innovations(self, given: Given) -> Floats:
+        """In each row, what the error before does not foretell, standardised."""
+        (term, field), errors = given.rows.residual_series, self.errors(given)
+        earlier, later, gaps = field.links
+        share = field.correlation(given.values[self.rho], gaps)
+        errors[later] = (errors[later] - share * errors[earlier]) / np.sqrt(1 - share**2)
+        return np.asarray(errors[term.grouping.codes])
+
     def log_density(self, given: Given) -> Any:
         field = given.rows.residual_series[1]
         total = field.log_density(self.errors(given), given.values[self.rho])
