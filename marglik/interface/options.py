@@ -80,8 +80,8 @@ class ModelOptions:
     ties
         For the cox family: breslow (the default) or efron.
     random_distribution
-        normal, gamma, beta, student_t, "student_t(4)", car or leroux. Or for one grouping factor,
-        as in "g=gamma"; repeat for others.
+        normal, gamma, beta, student_t, "student_t(4)", car, leroux, mass_points or
+        "mass_points(3)". Or for one grouping factor, as in "g=gamma"; repeat for others.
     random_dispersion
         A formula for the log of the effects' standard deviations, as in "~ sex" or "g ~ sex".
     residual_correlation

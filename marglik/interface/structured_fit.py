@@ -32,6 +32,7 @@ from marglik.likelihood.structured import (
 )
 from marglik.models.latent import Latent
 from marglik.models.model import Model
+from marglik.models.structured.fields import Series
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.levels import is_awkward
 from marglik.models.structured.outcome import SerialErrors
@@ -188,7 +189,18 @@ class StructuredFit(LatentFit, Predicting):
     @property
     def notes(self) -> tuple[str, ...]:
         """What was done to the data, and what is special about the estimates."""
-        return (*self.model.notes, *super().notes)
+        steps = {
+            name: field.step
+            for name, field in self.model.fields.items()
+            if isinstance(field, Series) and field.step and name in self._latent.spans
+        }
+        values = self._latent.values_at(self.estimate.state.point) if steps else {}
+        own = [
+            f"Time is continuous: {name} is for one unit of it, and at the median gap, {step:.4g}, "
+            f"the correlation is {values[name]:.3f}."
+            for name, step in steps.items()
+        ]
+        return (*self.model.notes, *super().notes, *own)
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -7,7 +7,8 @@ import numpy as np
 from marglik.errors import InputError
 from marglik.likelihood.joint.estimate import JointEstimate, calculating, estimate_joint, warped
 from marglik.likelihood.joint.search import Search, Summit
-from marglik.likelihood.levels import LevelQuadrature
+from marglik.likelihood.levels import FlatQuadrature, LevelQuadrature
+from marglik.likelihood.nested_levels import NestedQuadrature
 from marglik.models.effects import StudentEffects
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.levels import Levels, is_awkward
@@ -24,6 +25,7 @@ _STEP = 0.2
 # Laplace's fit can run to a bound that the likelihood does not favour, so starts keep this near.
 _NEAR = 1.5
 _ENOUGH_ROWS = 30
+_MOST_OTHERS = 3
 
 
 def estimate_by_levels(
@@ -37,8 +39,8 @@ def estimate_by_levels(
             return None
         if not rules or (nodes or LADDER[0]) < 5:
             raise InputError(
-                "Quadrature here needs 5 or more nodes, independent effects that all belong to one "
-                f"grouping factor, and at most {MAX_WORK:,} rows times nodes. Use "
+                "Quadrature here needs 5 or more nodes, effects that all lie within the levels of "
+                f"one grouping factor, and at most {MAX_WORK:,} rows times nodes. Use "
                 "integration='auto' or 'laplace'."
             )
         point, own = (
@@ -57,10 +59,12 @@ def estimate_by_levels(
 
 
 def _affordable(latent: FormulaLatent, levels: Levels, nodes: int | None) -> list[LevelQuadrature]:
-    most, others = MAX_WORK / len(latent.model.rows), len(levels.places) - 1
-    counts = [count for count in ([nodes] if nodes else LADDER) if count * 2**others <= most]
-    rules = (LevelQuadrature(latent, levels, count) for count in counts if others < 6)
-    return [rule for rule in rules if rule.points <= min(most, 5000)]
+    is_flat = levels.is_flat and len(levels.others) <= _MOST_OTHERS * len(levels.first)
+    rules = (
+        (FlatQuadrature if is_flat else NestedQuadrature)(latent, levels, count)
+        for count in ([nodes] if nodes else LADDER)
+    )
+    return [rule for rule in rules if rule.points <= min(MAX_WORK / len(latent.model.rows), 5000)]
 
 
 def _enough(rules: list[LevelQuadrature], point: Floats) -> list[LevelQuadrature]:
@@ -106,17 +110,24 @@ def integration_doubts(estimate: JointEstimate) -> list[str]:
     """A warning where Laplace's method had to serve for such effects with few rows a level."""
     latent = estimate.model
     assert isinstance(latent, FormulaLatent)
-    if isinstance(estimate.criterion, LevelQuadrature):
+    if isinstance(rule := estimate.criterion, FlatQuadrature):
         return []
+    done = rule.levels.first[0] if isinstance(rule, LevelQuadrature) else -1
     for effects in filter(is_awkward, latent.effects):
-        if np.median(np.bincount(effects.term.grouping.codes)) < _ENOUGH_ROWS:
+        rows, is_of_scale = (
+            np.bincount(effects.term.grouping.codes),
+            effects.term.role.startswith("log_sd"),
+        )
+        if latent.spans[effects.u].start != done and (
+            is_of_scale or np.median(rows) < _ENOUGH_ROWS
+        ):
             kind = (
                 "Student-t effects"
                 if isinstance(effects.term.distribution, StudentEffects)
                 else "effects on a variance"
             )
             return [
-                f"Laplace's method is biased for {kind} with as few rows a level as "
-                f"{effects.group} has. Measure the bias with check_laplace(), or sample the model."
+                f"Laplace's method is biased for {kind} such as those of {effects.group}, and "
+                "no quadrature was used for them. Sample the model, or try check_laplace()."
             ]
     return []

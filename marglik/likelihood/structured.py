@@ -1,14 +1,20 @@
 """Fitting a formula model on the general engine."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from marglik.errors import InputError
+from marglik.errors import EstimationError, InputError
 from marglik.likelihood.estimation import Settings
-from marglik.likelihood.joint.estimate import JointEstimate, estimate_joint
+from marglik.likelihood.joint.estimate import (
+    JointEstimate,
+    calculating,
+    criterion_of,
+    estimate_joint,
+)
 from marglik.likelihood.joint.laplace import State
 from marglik.likelihood.level_search import estimate_by_levels
 from marglik.models.model import Model
@@ -19,6 +25,8 @@ from marglik.numerics.arrays import Floats
 
 # Derivatives in the variance parameters are differences over this many standard errors.
 STEP = 1e-4
+# The standard error of the logit of a weakly determined rho, and the further starts that it gets.
+_WEAK, _RHO_STARTS = 0.5, (-1.5, 0.5, 4.0)
 
 
 def likelihood_of(model: Model, method: str) -> FormulaLatent:
@@ -43,11 +51,38 @@ def estimate_structured(model: Model, settings: Settings) -> JointEstimate:
     latent, rule = likelihood_of(model, settings.method), settings.integration
     is_wanted = any(map(is_awkward, latent.effects)) if rule == "auto" else isinstance(rule, int)
     if not is_wanted or rule == 1:
-        return estimate_joint(latent, "laplace" if rule == 1 else str(rule))
+        return _highest(latent, "laplace" if rule == 1 else str(rule))
     found = estimate_by_levels(
         likelihood_of(model, "ml"), latent, rule if isinstance(rule, int) else None
     )
-    return found or estimate_joint(latent)
+    return found or _highest(latent, "laplace")
+
+
+def _highest(latent: FormulaLatent, rule: str) -> JointEstimate:
+    """A series can have maxima at both signs of rho, and near 1; a weak one gets more starts."""
+    rhos = latent.places([name for name in latent.spans if name.startswith(("ar1_rho", "car_rho"))])
+    series = latent.places([name for name in latent.spans if name.startswith("ar1_rho")])
+    if not len(rhos):
+        return estimate_joint(latent, rule)
+    start = latent.point_of(latent.layout.start)
+    with calculating(latent), suppress(np.linalg.LinAlgError):
+        criterion = criterion_of(latent)
+        for at in rhos[latent.layout.lower[rhos] == -1]:
+            mirrored = start * np.where(np.arange(len(start)) == at, -1, 1)
+            start = max(start, mirrored, key=lambda point: criterion(point).value)
+    best = estimate_joint(latent, rule, start if rule != "laplace2" else None)
+    with calculating(latent):
+        spread, is_flat = best.spread, best.on_boundary.any() or not best.summit.converged
+    for at in rhos:
+        is_series = at in series
+        if is_flat or spread is None or (is_series and np.linalg.norm(spread[:, at]) > _WEAK):
+            for logit in _RHO_STARTS:
+                with suppress(EstimationError):
+                    other = estimate_joint(
+                        latent, rule, np.where(np.arange(len(start)) == at, logit, start)
+                    )
+                    best = other if other.state.value > best.state.value + 1e-6 else best
+    return best
 
 
 def conditional_variances(estimate: JointEstimate, jacobian: Any) -> Floats:

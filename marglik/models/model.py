@@ -35,7 +35,7 @@ from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.native import single_threaded_blas
 
 if TYPE_CHECKING:
-    from marglik.models.structured.fields import Series
+    from marglik.models.structured.fields import Field, Series
     from marglik.models.structured.formula_latent import FormulaLatent
     from marglik.models.structured.outcome import Outcome
     from marglik.models.structured.whole import WholeOutcome
@@ -264,13 +264,18 @@ class Model:
         term = next(term for term in self.side_terms if term.role == "residual")
         return term, cast("Series", term.field)
 
-    def holding(self, name: str, value: float) -> Self:
-        """The smaller model in which a parameter such as ``"ar1_rho g"`` has this value."""
-        fields = {
+    @property
+    def fields(self) -> "dict[str, Field]":
+        """The correlation structures that have a parameter, by its name."""
+        return {
             f"{t.field.parameter} {t.role if t.role == 'residual' else t.group}": t.field
             for t in self.terms
             if t.field is not None and t.field.parameter
         }
+
+    def holding(self, name: str, value: float) -> Self:
+        """The smaller model in which a parameter such as ``"ar1_rho g"`` has this value."""
+        fields = self.fields
         if name not in fields:
             raise unknown("correlation parameter", name, fields)
         own, inner = fields[name].declaration, fields[name].unshown(value)

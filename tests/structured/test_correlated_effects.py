@@ -200,7 +200,7 @@ def test_forms_of_a_known_matrix_agree_with_dense_algebra():
         {"covariance": table},
         {"covariance": table.rename(columns=str).reset_index()},
         {"covariance": {"area": (covariance[np.ix_(order, order)], order)}},
-        {"precision": sparse.csr_array(precision)},
+        {"precision": (sparse.csr_array(precision), range(25))},
         {"precision": pd.DataFrame({"i": i, "j": j, "value": precision[i, j]})},
     ]
     for form in forms:

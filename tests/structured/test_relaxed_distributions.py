@@ -37,7 +37,8 @@ def summed(logs, data):
 def assert_is_maximum(fit, loglik):
     """The value, a zero gradient, and the errors, by differences of an independent likelihood."""
     at, se = fit.parameters.estimate.to_numpy(), np.sqrt(np.diag(fit.covariance_matrix))
-    assert fit.loglik == pytest.approx(top := loglik(at), abs=1e-3)
+    top = loglik(at)
+    assert fit.loglik == pytest.approx(top, abs=1e-3)
     for step in 0.05 * fit.covariance_matrix.to_numpy() / se[:, None]:
         ahead, behind = loglik(at + step) - top, loglik(at - step) - top
         assert abs(ahead - behind) / 0.1 < 0.01
@@ -182,16 +183,46 @@ def test_a_model_for_the_effects_variance():
     assert fit.fitted.to_numpy() == pytest.approx(p[0] + effects[data.g])
 
 
-def test_random_effects_on_the_effects_variance_are_recovered():
-    rng, data = groups(6, 1200, 3)
-    data["centre"] = data.g // 40
-    logs = 0.5 * rng.normal(size=30)
-    data["y"] = 3 * np.exp(logs[data.centre]) * rng.normal(size=1200)[data.g] + rng.normal(
-        size=3600
+def test_random_effects_on_the_effects_variance():
+    rng, data = groups(6, 300, 3)
+    data["centre"] = data.g // 20
+    scales = 2 * np.exp(0.5 * rng.normal(size=15))[data.centre]
+    data["y"] = scales * rng.normal(size=300)[data.g] + rng.normal(size=900)
+    fit = ml.fit(ml.Model("y ~ (1 | g)", data, random_dispersion="~ (1 | centre)"), "ml")
+    y = data.y.to_numpy().reshape(15, 20, 3)
+
+    def loglik(p):
+        total = p[3] ** 2 + 3 * (p[1] * np.exp(p[2] * SCORES)) ** 2
+        means = -0.5 * (3 * (y.mean(2, keepdims=True) - p[0]) ** 2 / total + np.log(total)).sum(1)
+        within = 3 * y.var(2).sum() / p[3] ** 2 + 1200 * np.log(p[3]) + 900 * np.log(2 * np.pi)
+        return special.logsumexp(means + LOG_WEIGHTS, axis=1).sum() - within / 2
+
+    assert_is_maximum(fit, loglik)
+    effects, p = fit.effect_intervals("log_sd(g) centre"), fit.parameters.estimate
+    errors = (
+        effects.estimate.to_numpy() + np.log(p.iloc[1]) - np.log(scales[::60])
+    ) / effects.total_se
+    assert 0.5 < np.sqrt(np.mean(errors**2)) < 1.5
+
+
+@pytest.mark.parametrize("is_latent", [True, False])
+def test_student_effects_beside_a_series(is_latent):
+    rng, data = groups(7, 30, 6)
+    data["t"], lags = np.arange(180) % 6, np.abs(np.subtract.outer(range(6), range(6)))
+    errors = rng.multivariate_normal(np.zeros(6), 0.6**lags + 0.2 * is_latent * np.eye(6), 30)
+    y = 2 * rng.standard_t(3, 30)[:, None] + errors
+    formula, series = (
+        ("y ~ (1 | g) + ar1(t | g)", None) if is_latent else ("y ~ (1 | g)", "ar1(t | g)")
     )
-    fit = ml.fit(ml.Model("y ~ (1 | g)", data, random_dispersion="~ (1 | centre)"))
-    found = fit.parameters.loc[["sd g (Intercept)", "sd log_sd(g) centre (Intercept)"]]
-    assert (np.abs(found.estimate - [3 * np.exp(logs.mean()), logs.std()]) < 2 * found.se).all()
+    options = {"random_distribution": "student_t(3)", "residual_correlation": series}
+    fit = ml.fit(ml.Model(formula, data.assign(y=y.ravel()), **options), "ml")
+    p = fit.parameters.estimate
+    within = p["sigma"] ** 2 * fit.structure.item() ** lags
+    if is_latent:
+        within = p["sd g ar1"] ** 2 * fit.structure.item() ** lags + p["sigma"] ** 2 * np.eye(6)
+    means = p["(Intercept)"] + p["sd g (Intercept)"] * quantiles(3)
+    logs = stats.multivariate_normal(cov=within).logpdf(y[:, None] - means[:, None])
+    assert fit.loglik == pytest.approx(special.logsumexp(logs + LOG_WEIGHTS, 1).sum(), abs=1e-3)
 
 
 def test_the_prior_is_that_of_the_plain_model_with_its_own_parts_added():

@@ -122,13 +122,19 @@ class Series(Field):
         return np.where(steps == 1, rho, np.where(steps % 2 == 1, np.sign(rho) * size, size))
 
     def log_density(self, u: Any, rho: Any) -> Any:
+        return self.weighted_kernel(u, rho) - 0.5 * len(self.times) * LOG_2PI
+
+    def weighted_kernel(self, u: Any, rho: Any, weights: Any = None) -> Any:
+        """The log density less its constant; each entry's part may be multiplied by a weight."""
         earlier, later, gaps = self.links
-        is_first = np.bincount(later, minlength=len(self.times)) == 0
+        first = np.flatnonzero(np.bincount(later, minlength=len(self.times)) == 0)
         carried = self.correlation(rho, gaps)
         rest = 1 - carried * carried
-        squares = np.square(u[later] - carried * u[earlier]) / rest + np.log(rest)
-        total = np.square(u[np.flatnonzero(is_first)]).sum() + squares.sum()
-        return -0.5 * (total + len(self.times) * LOG_2PI)
+        starts = np.square(u[first])
+        steps = np.square(u[later] - carried * u[earlier]) / rest + np.log(rest)
+        if weights is not None:
+            starts, steps = starts * weights[first], steps * weights[later]
+        return -0.5 * (starts.sum() + steps.sum())
 
     def draw(self, rho: float, rng: Generator) -> Floats:
         from scipy.linalg import solve_banded

@@ -1,4 +1,4 @@
-"""A model whose effects all belong to the levels of one factor, as a sum over those levels."""
+"""A model whose effects all lie within the levels of one factor, as a sum over those levels."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -6,9 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from marglik.models.effects import StudentEffects
-from marglik.models.joint import Joint
+from marglik.models.random_terms import Grouping, RandomTerm
+from marglik.models.structured.fields import Series
 from marglik.models.structured.formula_latent import FormulaLatent
-from marglik.models.structured.outcome import Outcome
+from marglik.models.structured.outcome import Outcome, SerialErrors
 from marglik.models.structured.terms import Effects
 from marglik.models.traced_family import row_log_densities
 from marglik.models.traced_joint import TracedJoint
@@ -27,36 +28,67 @@ class Levels:
 
     Attributes
     ----------
-    places
-        The coordinates of the effects, as (effect, level), an awkward one first.
+    first
+        The coordinate of each level's leading effect, which is an awkward one if any can be.
+    others, owners
+        The ascending coordinates of the other effects, and the level of each.
+    is_flat
+        Whether every level has just one of each term's effects.
     weighted
         Σᵢ wᵢhᵢ, of a point followed by w. Its gradient in w holds each hᵢ.
     """
 
-    places: Integers
-    weighted: Joint
+    first: Integers
+    others: Integers
+    owners: Integers
+    is_flat: bool
+    weighted: TracedJoint
 
     @classmethod
     def of(cls, latent: FormulaLatent) -> Self | None:
         """None unless the model is such a sum."""
-        terms = sorted(latent.effects, key=lambda effects: not is_awkward(effects))
-        if not terms or type(latent.outcome) is not Outcome:
+        terms = sorted(latent.effects, key=lambda e: (not is_awkward(e), len(e.term.grouping)))
+        model, outcome = latent.model, latent.outcome
+        if not terms or terms[0].term.field or type(outcome) not in (Outcome, SerialErrors):
             return None
         lead = terms[0].term.grouping
-        count, first, places = len(lead), np.unique(lead.codes, return_index=True)[1], []
-        point = functions.point(latent.size + count)
-        weights, values = point[latent.size :], latent.unpacked(point)[0]
-        parts: list[Any] = []
+        if not all(_lies_within(term, lead) for term in model.terms):
+            return None
+        point = functions.point(latent.size + len(lead))
+        weights, given = point[latent.size :], latent.given(latent.unpacked(point)[0])
+        values, owners, parts = given.values, np.full(latent.size, -1), list[Any]()
         for effects in terms:
-            grouping = effects.term.grouping
-            if effects.term.field or len(grouping) != count or not lead.within(grouping):
-                return None
-            order = grouping.codes[first]
-            places.append(latent.places([effects.u]).reshape(-1, count)[:, order])
-            parts += [
-                (k[order] * weights).sum() for k in effects.kernels(values, values[effects.u])
-            ]
-        given, model = latent.given(values), latent.model
-        rows = row_log_densities(model.family, model.response, given.etas[0], given.log_dispersion)
+            own, field, u = _levels_of(effects.term, lead), effects.term.field, values[effects.u]
+            owners[latent.spans[effects.u]] = np.tile(own, effects.width)
+            if isinstance(field, Series):
+                parts.append(field.weighted_kernel(u[0], values[effects.rho], weights[own]))
+            else:
+                parts += [(kernel * weights[own]).sum() for kernel in effects.kernels(values, u)]
+        if isinstance(outcome, SerialErrors):
+            term, field = model.residual_series
+            errors, rows = outcome.errors(given), -given.row_dispersions
+            parts.append(
+                field.weighted_kernel(errors, values[outcome.rho], weights[_levels_of(term, lead)])
+            )
+        else:
+            rows = row_log_densities(
+                model.family, model.response, given.etas[0], given.log_dispersion
+            )
         total = sum(parts, (rows * weights[lead.codes]).sum())
-        return cls(np.vstack(places), TracedJoint(total, latent.size + count))
+        first = latent.places([terms[0].u])[: len(lead)]
+        others = np.setdiff1d(np.flatnonzero(owners >= 0), first)
+        is_flat = all(len(effects.term.grouping) == len(lead) for effects in terms)
+        return cls(first, others, owners[others], is_flat, TracedJoint(total, point.size))
+
+
+def _levels_of(term: RandomTerm, lead: Grouping) -> Integers:
+    levels = np.zeros(len(term.grouping), np.int64)
+    levels[term.grouping.codes] = lead.codes
+    return levels
+
+
+def _lies_within(term: RandomTerm, lead: Grouping) -> bool:
+    if isinstance(term.field, Series):
+        earlier, later = _levels_of(term, lead)[np.array(term.field.links[:2])]
+        return term.grouping.within(lead) and bool((earlier == later).all())
+    return term.field is None and term.grouping.within(lead)
