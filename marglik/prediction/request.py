@@ -96,6 +96,10 @@ class Request:
         if is_normal:
             se = np.sqrt(future.spread.total + future.link_variance(link))
             return {"se": se, "lower": link - score * se, "upper": link + score * se}
-        ends = [future.quantile(special.ndtr(z), z) for z in (-score.clip(0, 6), score.clip(0, 6))]
+        # Under heavy tails Student's chance lies absurdly far out, so the interval is stretched.
+        used = -special.ndtri(chance) if family.has_many_modes else score.clip(0, 6)
+        ends = [future.quantile(special.ndtr(z), z) for z in (-used, used)]
+        if family.has_many_modes:
+            ends = [link + (end - link) * score / used for end in ends]
         trials = 1.0 if self.scale == "count" else rows.response.trials
         return {"se": future.sd() / trials, "lower": ends[0] / trials, "upper": ends[1] / trials}
