@@ -7,6 +7,7 @@ from marglik.errors import InputError, ReliabilityWarning
 from marglik.interface.fit_results import Fit
 from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
+from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.nonlinear_fit import NonlinearFit, fit_nonlinear
 from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings, default_method, estimate
@@ -39,7 +40,7 @@ def fit(
     overdispersion: str | None = None,
     coef_from: str = "joint",
     solver: str = "auto",
-) -> Fit | LatentFit:
+) -> Fit | LatentFit | MassPointFit:
     """Fit a model by h-likelihood. Its priors play no part.
 
     Parameters
@@ -85,7 +86,7 @@ def fit(
     >>> round(fitted.loglik, 2), fitted.random_sd["subject"].round(2).to_dict()
     (-871.81, {'(Intercept)': 24.74, 'days': 5.92})
     """
-    result: Fit | LatentFit
+    result: Fit | LatentFit | MassPointFit
     if str(solver).lower() == "iterative" and (not isinstance(model, Model) or model.is_structured):
         raise InputError("solver='iterative' is for a Model with plain crossed effects; remove it.")
     if isinstance(model, NonlinearModel):
@@ -99,8 +100,11 @@ def fit(
     elif not isinstance(model, Model):
         raise InputError("fit needs a Model, as in fit(Model('y ~ x + (1 | g)', data)).")
     else:
+        method = method or ("ml" if model.has_mass_points else None)
         settings = settings_of(model, method, integration, overdispersion, coef_from, solver)
-        if isinstance(model.outcome, Incomplete):
+        if model.has_mass_points:
+            result = MassPointFit.of(model, settings)
+        elif isinstance(model.outcome, Incomplete):
             result = IncompleteFit.of(model, settings)
         elif model.is_structured:
             result = fit_class(model).of(model, settings)

@@ -187,6 +187,24 @@ class StudentEffects(Distribution):
         return np.copysign(special.stdtrit(self.df, special.ndtr(-np.abs(score))), score) * scales
 
 
+@dataclass(frozen=True)
+class MassPoints(Distribution):
+    """A few values: ``count`` of them; or as many as the likelihood, or else BIC, asks for."""
+
+    name: str
+    count: int | None = None
+    by_bic: bool = False
+
+
+def _mass_points(text: str) -> MassPoints:
+    given = re.fullmatch(r"mass[-_]?points?(?:\((?:k=)?(?:([1-9]\d{0,5})|(bic))\))?", text)
+    if given is None:
+        raise InputError(
+            f"Write 'mass_points', 'mass_points(3)' or 'mass_points(bic)'; not {text!r}."
+        )
+    return MassPoints("mass_points", int(given[1]) if given[1] else None, bool(given[2]))
+
+
 def find_distribution(name: object) -> Distribution:
     """The distribution that text such as ``gamma`` or ``student_t(4)`` names."""
     text = "".join(name.lower().split()) if isinstance(name, str) else ""
@@ -194,8 +212,14 @@ def find_distribution(name: object) -> Distribution:
         return DISTRIBUTIONS[text]
     if text in ("car", "leroux"):
         return OnGraph(text)
+    if text.startswith("mass"):
+        return _mass_points(text)
     if not text.startswith("student_t"):
-        raise unknown("random_distribution", name, [*DISTRIBUTIONS, "student_t", "car", "leroux"])
+        raise unknown(
+            "random_distribution",
+            name,
+            [*DISTRIBUTIONS, "student_t", "car", "leroux", "mass_points"],
+        )
     given = re.fullmatch(r"student_t(?:\((?:df=)?(\d{1,6}\.?\d*)\))?", text)
     if given is None or float(given[1] or 1) < 1:
         raise InputError(

@@ -74,8 +74,8 @@ class Model:
         The formula may have random effects of its own.
     random_distribution
         ``"normal"``, ``"gamma"`` (for the log link), ``"beta"`` (for the logit link),
-        ``"student_t"`` or ``"student_t(4)"``; ``"car"`` or ``"leroux"``, with ``neighbours``; or a
-        dict of these by grouping factor.
+        ``"student_t"`` or ``"student_t(4)"``; ``"car"`` or ``"leroux"``, with ``neighbours``;
+        ``"mass_points"`` or ``"mass_points(3)"``; or a dict of these by grouping factor.
     random_dispersion
         A formula for the log of the effects' standard deviations, in columns that are constant
         within a level; or a dict of formulas by grouping factor.
@@ -234,6 +234,11 @@ class Model:
         has_more = self.outcome or self.side_terms or self.effect_spreads
         return bool(has_more) or any(term.is_structured for term in self.random)
 
+    @property
+    def has_mass_points(self) -> bool:
+        """Whether the distribution of its effects is estimated too."""
+        return any(term.distribution.name == "mass_points" for term in self.random)
+
     @cached_property
     def latent(self) -> "FormulaLatent | None":
         """The model as the general engine sees it; None if the row-by-row engine serves."""
@@ -243,6 +248,11 @@ class Model:
         """The same for any model."""
         from marglik.models.structured.formula_latent import FormulaLatent
 
+        if self.has_mass_points:
+            raise InputError(
+                "Mass points are estimated by maximum likelihood and have no prior, so this model "
+                "cannot be sampled or given a Bayes factor. Use fit, or 'student_t' effects."
+            )
         return FormulaLatent(self) if self.outcome is None else self.outcome.latent(self)
 
     def __getstate__(self) -> dict[str, Any]:
