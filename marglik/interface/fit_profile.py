@@ -24,6 +24,7 @@ from marglik.numerics.arrays import Floats
 ALTERNATIVES = ("two-sided", "less", "greater")
 # Multiplications in one Newton step, past which printing leaves the higher-order pivots out.
 _PRINTED_WORK = 2e7
+_LARGE_NP = 2.0
 
 
 def normal_quantile(level: float) -> float:
@@ -210,6 +211,8 @@ class Profile(Report):
         elif isinstance(path, HigherPath):
             heading["Modified estimate"] = _with_error(*self._modified)
             heading["Diagnostics"] = ", ".join(f"{k} {v:.3f}" for k, v in self.diagnostics.items())
+            if path.diagnostics[1] > _LARGE_NP:
+                notes.append("The nuisance adjustment is so large that r* too may be off.")
         elif path.is_irregular:
             notes.append(f"r* is undefined: {path.first_order}.")
         table = self._table(pivots, value, level, continuity and not path.is_irregular)

@@ -19,7 +19,6 @@ from marglik.interface.latent_fit import LatentFit
 from marglik.interface.report import Section, jsonable
 from marglik.likelihood.higher import nonlinear
 from marglik.likelihood.higher.nonlinear import NonlinearPath, NonlinearSurface
-from marglik.likelihood.higher.regression import is_regular
 from marglik.likelihood.joint.estimate import calculating, estimate_joint
 from marglik.models.nonlinear import NonlinearModel
 from marglik.numerics.arrays import Floats
@@ -216,7 +215,8 @@ class NonlinearFit(LatentFit):
     @cached_property
     def _is_regular(self) -> bool:
         with calculating(self.model):
-            return self.converged and not self.on_boundary and is_regular(self._surface.top)
+            has_errors = self.converged and self.estimate.spread is not None
+            return has_errors and not self.on_boundary and self._surface.top.is_regular
 
     @cached_property
     def _refitted(self) -> "NonlinearFit":
@@ -253,6 +253,15 @@ def _fitted(model: NonlinearModel, method: str, start: Floats | None) -> Nonline
             f"The variance of row {model.rows[sd.argmin()] + 1} shrinks to zero, so the likelihood "
             "has no maximum. Check that the mean does not fit exactly, and simplify the variance."
         )
-    if method == "ml":
-        return found
+    with calculating(model):
+        surface = found._surface
+        found = NonlinearFit(model, nonlinear.with_exact_information(found.estimate, surface))
+        vars(found)["_surface"] = surface
+        if method == "ml":
+            return found
+        if found.estimate.spread is None:
+            raise InputError(
+                "The data cannot tell some parameters apart, so REML has no integral over them. "
+                "Simplify the model, or try other starts."
+            )
     return NonlinearFit(model, estimate_joint(model.restricted(), start=found.estimate.state.point))

@@ -145,3 +145,24 @@ def test_the_command_line(capsys):
     assert (row["lower"], row["upper"]) == pytest.approx(profile.interval(0.95, "rstar"), rel=1e-5)
     assert len(shown["influence"]) == len(DATA)
     assert main([*command, "--family", "poisson"]) != 0
+
+
+def test_parameters_that_only_enter_as_a_product_get_no_errors():
+    model = ml.NonlinearModel("cal ~ a * b * time", DATA, {"a": 1, "b": 1})
+    with pytest.warns(ml.ReliabilityWarning, match="cannot tell some parameters apart"):
+        assert ml.fit(model).se.isna().all()
+    with pytest.raises(ml.InputError, match="cannot tell"):
+        ml.fit(model, "reml")
+
+
+def test_posterior_and_evidence_of_a_linear_mean():
+    def log_prior(b):
+        return -0.5 * (b * b + np.log(2 * np.pi))
+
+    model = ml.NonlinearModel("cal ~ b * sqrt(time)", DATA, {"b": 1}, "0.5", log_prior=log_prior)
+    x, y = np.sqrt(DATA["time"].to_numpy()), DATA["cal"].to_numpy()
+    truth = stats.multivariate_normal(cov=0.5 * np.eye(len(x)) + np.outer(x, x)).logpdf(y)
+    result = ml.evidence(model, seed=1)
+    assert result.log_evidence == pytest.approx(truth, abs=4 * result.mcse + 1e-6)
+    draws = ml.sample(model, seed=1).posterior["b"]
+    assert float(draws.mean()) == pytest.approx(x @ y / (x @ x + 0.5), abs=0.1 * float(draws.std()))

@@ -24,9 +24,22 @@ class Summits(NamedTuple):
     information: Floats
     converged: np.ndarray
 
+    @property
+    def is_regular(self) -> bool:
+        """Whether the first ended where the likelihood curves down in every direction."""
+        return bool(self.converged[0]) and is_definite(self.information[0])
+
     def take(self, at: Integers | slice) -> "Summits":
         """Some of them."""
         return Summits._make(field[at] for field in self)
+
+
+def is_definite(information: Floats) -> bool:
+    """Whether it is positive definite beyond rounding, in any units."""
+    if not (information.diagonal() > 0).all():
+        return False
+    scales = information.diagonal() ** -0.5
+    return bool(np.linalg.eigvalsh(information * scales * scales[:, None])[0] > 1e-11)
 
 
 def joined(parts: list[Summits]) -> Summits:

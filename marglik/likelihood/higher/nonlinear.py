@@ -1,16 +1,17 @@
 """A nonlinear regression as a surface, on the general engine's traced derivatives."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from marglik.likelihood.higher.ascent import Summits, ascend
+from marglik.likelihood.higher.ascent import Summits, ascend, is_definite
 from marglik.likelihood.higher.path import HigherPath
 from marglik.likelihood.higher.surface import Derivatives, Predictors, Surface
-from marglik.likelihood.joint.estimate import warped
+from marglik.likelihood.joint.estimate import JointEstimate, warped
 from marglik.likelihood.profile import FARTHEST_LOG
 from marglik.models.custom import bounded, unbounded
 from marglik.models.families import Gaussian, Response
@@ -105,6 +106,17 @@ class NonlinearSurface(Surface):
     def top(self) -> Summits:
         """The maximum, to the digits that r* needs."""
         return ascend(self, self._estimate[None], np.eye(self.size))
+
+
+def with_exact_information(estimate: JointEstimate, surface: NonlinearSurface) -> JointEstimate:
+    """An ML fit whose differenced Hessian is replaced: along a curved ridge, that is far off."""
+    state, top = estimate.state, surface.top
+    if not estimate.summit.converged or estimate.on_boundary.any():
+        return estimate
+    information = surface.expected_information(state.point)
+    if is_definite(information) and top.converged[0]:  # Otherwise the fit says that it is singular.
+        state, information = estimate.criterion(top.thetas[0]), top.information[0]
+    return replace(estimate, summit=replace(estimate.summit, state=state, information=information))
 
 
 class NonlinearPath(HigherPath):

@@ -254,16 +254,21 @@ class HigherPath(Path):
     ) -> dict[int, tuple[Search, float, int, float]]:
         values, se = np.array([value for _, value, _, _ in searches.values()]), self.stations.se
         nudges = _NUDGE * (se + np.abs(values - self.centre))
-        sample, going = self.sample(np.concatenate([values, values + nudges])), {}
-        pivots = {p: sample.pivot(p).tolist() for p in {wanted[j][0] for j in searches}}
+        asked, going = {wanted[j][0] for j in searches}, {}
+        is_plain = asked == {Pivot("r")}  # Its slope is known, and needs no second fit.
+        sample = self.sample(values if is_plain else np.concatenate([values, values + nudges]))
+        pivots = {pivot: sample.pivot(pivot).tolist() for pivot in asked}
+        if is_plain:
+            slopes = sample.found.gradient[:, 0] / (se * sample.r)
+            pivots[Pivot("r")] += (sample.r - slopes * nudges).tolist()
         for k, (j, (search, _, side, origin)) in enumerate(searches.items()):
             pivot, doubt = wanted[j][0], self.doubt
             here, there = pivots[pivot][k :: len(values)]
             try:
-                value = search.send((side * (origin - here), (here - there) / nudges[k]))
+                value = search.send((side * (origin - here), (here - there) / float(nudges[k])))
                 going[j] = (search, value, side, origin)
             except StopIteration as finished:
-                limits[j] = finished.value
+                limits[j] = float(finished.value)
                 if math.isnan(here) and pivot.name == "lugannani-rice":
                     limits[j], self.doubt = math.nan, doubt
                     self._blame(pivot, [each for each, _ in wanted], _NO_CHANCE)

@@ -108,7 +108,7 @@ class Regression:
                     weights[surface.coef] = parameter.weights @ fit.maximum.freedom.coef
                 else:
                     weights[surface.spread] = parameter.weights
-                if is_regular(top):
+                if top.is_regular:
                     return RegressionPath(self._uncertainty, parameter, surface, top, weights)
         path.first_order, path.is_irregular = reason, True
         return path
@@ -127,15 +127,6 @@ class Regression:
         surface = kind(model, axes if self._fit.limits else None)
         start = np.append(values[h.coef] @ axes, values[h.spread])
         return surface, ascend(surface, start[None], np.eye(surface.size))
-
-
-def is_regular(top: Summits) -> bool:
-    """Whether a search ended where the likelihood curves down in every direction."""
-    information = top.information[0]
-    if not (top.converged[0] and (information.diagonal() > 0).all()):
-        return False
-    scales = information.diagonal() ** -0.5
-    return bool(np.linalg.eigvalsh(information * scales * scales[:, None])[0] > 1e-11)
 
 
 def _has_infinite_shape(fit: Estimate) -> bool:

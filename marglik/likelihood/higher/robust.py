@@ -13,6 +13,8 @@ from marglik.models.exact_fits import elemental_fits
 from marglik.numerics.arrays import Floats
 
 _CLIMBED, _RIVALS = 16, 8
+# With more rows a parameter than this, holding one makes no new maximum.
+_FEW_ROWS = 100
 # Multiplications, by counts, for one step of all the searches.
 _WORK = 2e7
 
@@ -105,7 +107,10 @@ class RobustSurface(LinearSurface):
             < 1e-9 * np.abs(self.reach(self._starts[:1])).min()
         ):
             return super().rivals(free)  # With the coefficients held there is one maximum.
-        if self._is_unimodal:  # At a small sigma, each cluster of rows has its own.
+        if (
+            self._is_unimodal and len(self._wanted) <= _FEW_ROWS * self.size
+        ):  # At a small sigma, each cluster of rows has its own.
             places = np.quantile(self._wanted, np.linspace(0.1, 0.9, 5)) / self.x[0, 0]
             return np.column_stack([places, np.full(5, self.maxima.thetas[0, 1])])
-        return np.vstack([self.maxima.thetas[1:4], self._starts])[:_RIVALS]
+        is_small = len(self._wanted) <= _FEW_ROWS * self.size
+        return np.vstack([self.maxima.thetas[1:4], self._starts[: is_small * _RIVALS]])[:_RIVALS]
