@@ -34,8 +34,8 @@ class WholeFit(StructuredFit):
         fit = super().of(model, settings)
         if fit.method == "reml" and fit._unbounded:
             raise InputError(
-                f"The estimate of {', '.join(fit._unbounded)} is infinite, and so is the restricted "
-                "likelihood. Pool levels, or use method='ml'."
+                f"The estimate of {', '.join(fit._unbounded)} is infinite, and so is the "
+                "restricted likelihood. Pool levels, or use method='ml'."
             )
         return fit
 

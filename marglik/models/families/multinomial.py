@@ -141,7 +141,7 @@ def _log_excess(count: Floats, a: Any) -> Any:
         square = 1 / (x * x)
         return (1 / 12 - square * (1 / 360 - square / 1260)) / x
 
-    large = np.maximum(a, 29.0)
+    large, a = np.maximum(a, 29.0), a + 1e-60  # Powers of it divide in the derivatives.
     series = (large + count - 0.5) * np.log1p(count / large) - count
     direct = special.gammaln(a + count) - special.gammaln(a) - count * np.log(a)
     return np.where(a > 30, series + rest(large + count) - rest(large), direct)

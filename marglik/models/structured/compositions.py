@@ -141,5 +141,5 @@ class Composition(WholeOutcome):
         twin.design = replace(twin.design, spread=spread[:, list(map(full.index, twin.coef_names))])
         twin.family = Logit() if self.family.dispersion is None else BetaBinomial()
         trials, weights = (np.repeat(own, width) for own in twin.response[1:3])
-        twin.response = Response(twin.response.y[:, 1:].ravel(), trials, weights)
+        twin.response = Response(twin.response.y[:, 1:].ravel(), trials, weights / width)
         return twin
