@@ -60,13 +60,13 @@ class Conditional(NamedTuple):
     configuration: Floats
 
 
-def conditional_target(model: Model) -> Conditional:
+def conditional_target(model: object) -> Conditional:
     """The model's priors play no part."""
-    if model.family.dispersion != "sigma" or not is_plain(model):
+    if not (isinstance(model, Model) and model.family.dispersion == "sigma" and is_plain(model)):
         raise InputError(
-            "Conditional sampling is for regression-scale models: gaussian, student_t, cauchy, "
-            "logistic, extreme-value or huber errors, with no random effects, censoring or "
-            "dispersion formula. For other regressions, use pivot='rstar' in a profile."
+            "Conditional sampling is for linear regression-scale models: gaussian, student_t, "
+            "cauchy, logistic, extreme-value or huber errors, with no random effects, censoring "
+            "or dispersion formula. For other regressions, use pivot='rstar' in a profile."
         )
     flat = model.with_priors(Priors(Flat()))
     if flat.coef_names != model.coef_names:

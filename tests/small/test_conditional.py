@@ -56,6 +56,7 @@ def test_refusals():
         ml.Model("y ~ x", data, "poisson"),
         ml.Model("y ~ (1 | g)", data),
         ml.Model("y ~ 1", data, dispersion="~ x"),
+        ml.NonlinearModel("y ~ exp(b * x)", data, {"b": 1}),
     ):
         with pytest.raises(ml.InputError, match="regression-scale"):
             ml.sample(model, target="conditional")
