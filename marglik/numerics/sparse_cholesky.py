@@ -30,9 +30,13 @@ class SparseCholesky:
 
     def log_determinant(self) -> float:
         """log det H."""
+        return float(np.add.reduce(self.log_pivots()))
+
+    def log_pivots(self) -> Floats:
+        """Each column's part of it."""
         logs = np.log(self.values[self.pattern.diagonal])
         logs[self._head :] *= 2
-        return float(np.add.reduce(logs))
+        return logs
 
     def solve(self, sides: Floats) -> Floats:
         """H⁻¹ times each row of ``sides``."""

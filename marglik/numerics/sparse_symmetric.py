@@ -74,6 +74,10 @@ class SymmetricFactor:
     def log_determinant(self) -> float:
         return self._cholesky.log_determinant()
 
+    def log_pivots(self) -> Floats:
+        """Each coordinate's part of it; those of a diagonal block add up to that block's."""
+        return self._cholesky.log_pivots()[self.layout.place]
+
     def solve(self, sides: Floats) -> Floats:
         return self._original(self._cholesky.solve(self._ordered(sides)))
 
