@@ -16,6 +16,7 @@ from marglik.interface.fitting import fit
 from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.marginal_means import MarginalMeans
+from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.parameter_samples import Bootstrap, ParameterDraws, plot_uncertainty
 from marglik.interface.report import VERSION as __version__
@@ -86,6 +87,7 @@ __all__ = [
     "LatentModel",
     "LogNormal",
     "MarginalMeans",
+    "MassPointFit",
     "Model",
     "ModelComparison",
     "MultinomialFit",
