@@ -125,6 +125,7 @@ def sample(
     draws, chains = whole_number("draws", draws, 1), whole_number("chains", chains, 1)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
     every = int(effects) if isinstance(effects, bool) else whole_number("effects", effects, 0)
+    given = conditional_target(model) if target == "conditional" else None
     file = None
     if checkpoint is not None:
         settings = {"draws": draws, "chains": chains, "method": method, "target": target}
@@ -154,7 +155,6 @@ def sample(
     with runner:
         run = _Run(store, method, course)
         fixed: Mapping[str, float] = {}
-        given = conditional_target(model) if target == "conditional" else None
         if target == "h-likelihood":
             attrs, fixed = _h_likelihood(model, "adjusted" if theta is None else theta, run)
         elif given:
