@@ -1,20 +1,24 @@
 """What can be checked of a user's own model from outside: its prior's propriety, and its data."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from marglik.bayesfactor.sampled import Sampled
 from marglik.errors import InputError
 from marglik.models.custom import CustomModel
+from marglik.models.latent import Latent
 from marglik.models.model import Model
+from marglik.models.nonlinear import NonlinearModel
 from marglik.models.own_latent import LatentModel
 from marglik.numerics.arrays import Floats, Integers
 from marglik.samplers.custom import CustomTarget
 from marglik.samplers.latent.target import LatentTarget
 
 #: A model that the user wrote.
-type Own = CustomModel | LatentModel
+type Own = CustomModel | Latent
 
 UNCHECKED = (
     "The constants of your own model cannot be checked: each log_prior must be normalised, an "
@@ -104,17 +108,19 @@ def require_shared_improper_parts(posteriors: list[Sampled]) -> None:
             refuse_improper([name])
 
 
-def _read_by(model: Own) -> set[str]:
-    if isinstance(model, CustomModel):
-        return set(model.log_likelihood.arguments)
-    return set(model.functions["log_density"].arguments)
+def _data_read(model: Own) -> Mapping[str, Any]:
+    """By name, the data that its likelihood is known to read."""
+    if isinstance(model, CustomModel | LatentModel):
+        own = model.functions["log_density"] if isinstance(model, Latent) else model.log_likelihood
+        return {name: model.data[name] for name in own.arguments if name in model.data}
+    return {"response": model.y} if isinstance(model, NonlinearModel) else {}
 
 
 def require_same_data(first: Own, second: Own) -> None:
     """What both likelihoods read under one name must be equal; of a matrix, equally long."""
-    read = _read_by(first) & _read_by(second)
-    for name in sorted(read & first.data.keys() & second.data.keys()):
-        ours, theirs = first.data[name], second.data[name]
+    read = _data_read(first), _data_read(second)
+    for name in sorted(read[0].keys() & read[1].keys()):
+        ours, theirs = read[0][name], read[1][name]
         if np.shape(ours)[:1] != np.shape(theirs)[:1] or (
             np.ndim(ours) < 2 and not np.array_equal(ours, theirs)
         ):
@@ -126,7 +132,8 @@ def require_same_data(first: Own, second: Own) -> None:
 
 def require_response(custom: Own, model: Model) -> None:
     """A user's model must show that it is of a formula's response."""
-    if not any(np.array_equal(value, model.response.y) for value in custom.data.values()):
+    data = getattr(custom, "data", None) or _data_read(custom)
+    if not any(np.array_equal(value, model.response.y) for value in data.values()):
         raise InputError(
             f"None of the data of {custom.label} is the response of {model.formula!r}, so they may "
             "be of different rows. Give it that response among its data."

@@ -28,7 +28,7 @@ from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.statements import parse, solved, spelled_out
 from marglik.errors import InputError
 from marglik.models.custom import Layout
-from marglik.models.own_latent import LatentModel
+from marglik.models.latent import Latent
 from marglik.models.region import Region
 from marglik.numerics.arrays import Floats, Integers
 from marglik.samplers.constrained import Constrained
@@ -163,7 +163,7 @@ def _nesting(large: Sampled, kept: list[int]) -> Nesting:
 
 
 def _find(model: Own, layout: Layout, name: str) -> list[int]:
-    if isinstance(model, LatentModel) and (owner := name.partition("[")[0]) in model.random:
+    if isinstance(model, Latent) and (owner := name.partition("[")[0]) in model.random:
         raise InputError(
             f"{owner} is declared random, so it is integrated out and cannot be tested. Take it "
             "out of random, and give it a density in log_prior."

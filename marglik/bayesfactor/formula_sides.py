@@ -20,7 +20,7 @@ from marglik.bayesfactor.quantities import (
 from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.specified import Specified, require_same_data, require_same_improper_parts
 from marglik.bayesfactor.statements import solved, spelled_out
-from marglik.bayesfactor.structured import FormulaTarget, Structured, specify
+from marglik.bayesfactor.structured import FormulaTarget, Structured, require_same_gaps, specify
 from marglik.errors import InputError
 from marglik.models.model import Model
 from marglik.models.region import Region
@@ -89,6 +89,7 @@ def of_text(model: Model, null: str, alternative: str | None, runner: Runner) ->
 def of_models(model: Model, null: Model, runner: Runner) -> Comparison:
     """Two models of one response, nested either way or not at all."""
     require_same_data(model, null)
+    require_same_gaps(model, null)
     effects = set(effects_of(model)) ^ set(effects_of(null))
     for large, small in ((model, null), (null, model)):
         if restriction := hypotheses.nest(large, small):

@@ -17,6 +17,7 @@ from marglik.models.model import Model
 from marglik.models.prior_resolution import resolve_prior
 from marglik.models.priors import LogScaleDensity
 from marglik.models.structured.formula_latent import FormulaLatent
+from marglik.models.structured.incomplete import Incomplete
 from marglik.models.structured.prior import FormulaPrior
 from marglik.numerics.arrays import Floats
 from marglik.samplers.latent.target import LatentTarget, Prior
@@ -127,6 +128,21 @@ class Structured(Specified):
         if ("level",) in self.others and self.model.priors.dispersion is None and level:
             found |= {} if level.proper else {str(self.model.family.dispersion): level}
         return found
+
+
+def require_same_gaps(first: Model, second: Model) -> None:
+    """A censored response has a probability and a complete one a density; they do not compare."""
+
+    def gaps(model: Model) -> Floats:
+        if not isinstance(own := model.outcome, Incomplete):
+            return np.zeros((3, len(model.rows)))
+        return np.array(own.kinds(model)) * [[1.0 + bool(own.odds)], [1.0], [1.0]]
+
+    if not np.array_equal(gaps(first), gaps(second)):
+        raise InputError(
+            "The models differ in which responses are censored or missing, or in whether that is "
+            "modelled, so their evidences are of different data. Give both the same options."
+        )
 
 
 def specify(

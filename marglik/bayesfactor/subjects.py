@@ -7,17 +7,16 @@ from marglik.bayesfactor import custom_checks, custom_sides, formula_sides
 from marglik.bayesfactor.comparison import Comparison
 from marglik.bayesfactor.sampled import Sampled
 from marglik.bayesfactor.specified import require_same_data, require_same_improper_parts
-from marglik.bayesfactor.structured import specify
+from marglik.bayesfactor.structured import require_same_gaps, specify
 from marglik.errors import InputError
 from marglik.models.custom import CustomModel
 from marglik.models.latent import Latent
 from marglik.models.model import Model
-from marglik.models.own_latent import LatentModel
 from marglik.samplers.runner import Runner
 
-type AnyModel = Model | CustomModel | LatentModel
+type AnyModel = Model | CustomModel | Latent
 
-_OWN = CustomModel, LatentModel
+_OWN = CustomModel, Latent
 
 
 def require_any_model(model: object) -> None:
@@ -88,6 +87,7 @@ def comparable_subjects(models: list[AnyModel], runner: Runner) -> list[Subject]
     customs = [model for model in models if not isinstance(model, Model)]
     for model in formulas[1:]:
         require_same_data(formulas[0], model)
+        require_same_gaps(formulas[0], model)
         require_same_improper_parts(specify(formulas[0]), specify(model))
     for custom in customs:
         custom_checks.require_same_data(customs[0], custom)

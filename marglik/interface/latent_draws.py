@@ -229,6 +229,7 @@ class LatentDraws:
             kept = np.arange(0, draws, self.every if _ENGINE in self.effects else 1)
             points = {"point": ((*_AXES, "coordinate"), self.arrays[_ENGINE])}
             sets["engine"] = xr.Dataset(points, grid | {"draw": kept, "coordinate": self._stored})
+            sets["engine"].attrs = _signature(self.model)
         return tree_of(sets | constant_group(self.fixed), attrs)
 
 
@@ -256,12 +257,15 @@ def stored_series(
 def engine_points(model: Model, tree: "xr.DataTree") -> tuple[Floats, bool]:
     """The engine's point at each draw that has effects, chain after chain; and whether it has."""
     require_draws_of(model, tree)
-    latent, stored = (
-        model.as_latent(),
-        tree["engine"]["point"] if "engine" in tree.children else None,
-    )
-    if stored is None or stored["coordinate"].max() >= latent.size:
+    latent = model.latent
+    if latent is None or getattr(tree.get("engine"), "attrs", {}) != _signature(latent):
         raise InputError("These are not draws of that model; pass what sample(model) returned.")
+    stored = tree["engine"]["point"]
     points = np.zeros((stored.sizes["chain"] * stored.sizes["draw"], latent.size))
     points[:, stored["coordinate"].to_numpy()] = stored.to_numpy().reshape(len(points), -1)
     return points, stored.sizes["coordinate"] == latent.size
+
+
+def _signature(latent: Latent) -> dict[str, str]:
+    """What tells apart models of one formula."""
+    return {"parameters": json.dumps(latent.layout.shapes)}

@@ -57,10 +57,10 @@ class Draws(Checking):
 
     @cached_property
     def _latent_source(self) -> LatentSource | None:
-        if self.model.latent is None:
+        if self.model.latent is None and "engine" not in getattr(self.tree, "children", ()):
             return None
         points, has_effects = engine_points(self.model, self.tree)
-        return LatentSource(self.model.latent, points, None, has_effects)
+        return LatentSource(self.model.latent or self.model.as_latent(), points, None, has_effects)
 
     @cached_property
     def _source(self) -> Source:

@@ -175,6 +175,15 @@ class Frames:
         return self.laplace.is_exact
 
     @property
+    def are_independent(self) -> bool:
+        """Whether the effects are so, given the parameters and the data."""
+        return self.laplace.block is not None and self.laplace.block.independent
+
+    def grid_cost(self, nodes: int) -> float:
+        """Rough nanoseconds for tabulating each effect at this many nodes."""
+        return nodes * (0.5 * self.model.joint.cost + 15.0 * self.model.size)
+
+    @property
     def cost(self) -> float:
         """Rough nanoseconds for one frame."""
         return 1e5 + (4 if self.is_exact else 8) * self.model.joint.cost

@@ -3,7 +3,8 @@
 Where h is quadratic in the effects, Laplace's value is exact. Otherwise particles start from the
 standard normal of a frame and follow Hamilton's equations while the rest of h is slowly switched
 on; the work that this does is their weight (Jarzynski 1997). With no steps that is importance
-sampling. The noise is a hash of the parameters, so a chain that returns finds the same value.
+sampling, which is all that independent effects need, on their grids. The noise is a hash of the
+parameters, so a chain that returns finds the same value.
 """
 
 import math
@@ -17,11 +18,13 @@ from numpy.random import SFC64, Generator
 from marglik.errors import EstimationError
 from marglik.numerics.arrays import Floats
 from marglik.samplers.latent.frames import Frame, Frames
+from marglik.samplers.latent.grids import Gridded
 from marglik.samplers.proposal import log_sum_exp
 
 #: Nanoseconds, by counts, that one estimate may take.
 MAX_COST = 1e8
 _STEPS, _BENDS = (4, 8, 16, 32, 64, 128, 256, 512), (0.1, 0.2, 0.35, 0.5)
+_NODES = (25, 49, 97, 193)
 # The variance of the log estimate: the one that is wanted, and the most that can be worked with.
 _WANTED_NOISE, _MOST_NOISE = 0.03, 1.0
 _TRIALS, _TRIAL_PARTICLES, _BATCH = 12, 32, 2**20
@@ -35,6 +38,8 @@ class Rule(NamedTuple):
     ----------
     bend
         z is sinh(bend × x) / bend of a normal x, which reaches tails that are not normal.
+    nodes
+        If not 0, the frame is on a grid of this many.
     noise
         The variance of the log estimate in trials.
     """
@@ -42,6 +47,7 @@ class Rule(NamedTuple):
     particles: int = 0
     steps: int = 0
     bend: float = 0.0
+    nodes: int = 0
     noise: float = 0.0
 
 
@@ -91,7 +97,8 @@ class Integral:
         """Rough nanoseconds for one evaluation."""
         if not self.frames.model.random:
             return self.frames.model.joint.cost / 4
-        return self.frames.cost + self.rule.particles * self._particle_cost(self.rule)
+        fixed = self.frames.cost + self.frames.grid_cost(self.rule.nodes)
+        return fixed + self.rule.particles * self._particle_cost(self.rule)
 
     def _particle_cost(self, rule: Rule) -> float:
         model = self.frames.model
@@ -116,6 +123,7 @@ class Integral:
 
     def _weights(self, frame: Frame, rule: Rule, count: int, rng: Generator) -> Floats:
         """Of antithetic pairs."""
+        frame = Gridded.of(frame, rule.nodes)
         size, found = 2 * max(1, _BATCH // len(frame.point)), []
         for done in range(0, count, size):
             pairs = log_weights(frame, rule, min(size, count - done), rng).reshape(2, -1)
@@ -144,13 +152,18 @@ class Integral:
             )
 
         best = tried(Rule())
+        for nodes in _NODES if frames.are_independent else ():
+            if not best.nodes or (
+                best.noise > 2 * _WANTED_NOISE and frames.grid_cost(nodes) < MAX_COST
+            ):
+                best = tried(Rule(nodes=nodes))
         # Tails that are too light do not show in a short trial, so few effects always get a bend.
-        for bend in _BENDS:
+        for bend in () if best.nodes else _BENDS:
             bent = tried(Rule(bend=bend))
             if bent.noise > max(best.noise, 0.02):
                 break
             best = bent
-        for count in _STEPS:
+        for count in () if best.nodes else _STEPS:
             rule = best._replace(steps=count)
             if best.noise < 0.5 or 2 * self._particle_cost(rule) > MAX_COST:
                 break

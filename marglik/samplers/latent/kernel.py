@@ -16,7 +16,7 @@ from numpy.random import Generator
 
 from marglik.numerics.arrays import Floats
 from marglik.samplers.chains import Mover, Steps, accepts
-from marglik.samplers.latent.frames import Frame
+from marglik.samplers.latent.grids import Gridded
 from marglik.samplers.latent.target import LatentTarget
 from marglik.samplers.proposal import Proposal
 
@@ -66,10 +66,10 @@ def _chance(gain: float) -> float:
 class _Chain:
     """A point of the target, its log prior and frame, z, and the log weight of z."""
 
-    def __init__(self, target: LatentTarget, point: Floats, rng: Generator) -> None:
-        self.target, self.rng, self.x = target, rng, point[: target.dimension]
+    def __init__(self, target: LatentTarget, nodes: int, point: Floats, rng: Generator) -> None:
+        self.target, self.nodes, self.rng, self.x = target, nodes, rng, point[: target.dimension]
         (self.prior,), (coordinates,) = self.prepared(self.x[None])
-        self.frame = target.frames(coordinates)
+        self.frame = Gridded.of(target.frames(coordinates), nodes)
         self.z = self.frame.standard(point[None, target.frames.laplace.inner + len(self.x)])
         self.weight = float(self.frame.log_weights(self.z)[0])
 
@@ -81,7 +81,7 @@ class _Chain:
         """Metropolis's step; ``gain`` is the proposal's part of it. Returns its chance."""
         if not prior + gain > -math.inf:
             return 0.0
-        frame: Frame = self.target.frames(coordinates)
+        frame = Gridded.of(self.target.frames(coordinates), self.nodes)
         weight = float(frame.log_weights(self.z)[0])
         gain += prior + weight - self.prior - self.weight
         if accepts(gain, self.rng):
@@ -89,9 +89,10 @@ class _Chain:
         return _chance(gain)
 
     def move_effects(self, orbit: Orbit) -> float:
-        if self.target.frames.is_exact:
-            z, work = self.rng.standard_normal(self.z.shape), 0.0
-            weight = self.frame.log_weights(z)
+        if self.nodes or self.target.frames.is_exact:  # So little force is left that none is used.
+            angle = min(orbit.step, math.pi / 2) if self.nodes else math.pi / 2
+            z = math.cos(angle) * self.z + math.sin(angle) * self.rng.standard_normal(self.z.shape)
+            weight, work = self.frame.log_weights(z), 0.0
         else:
             z, weight, work = orbit.follow(self.z, self.frame.slopes, self.rng)
         if accepts(gain := float(weight[0]) - self.weight - work, self.rng):
@@ -110,6 +111,8 @@ class Transport(Mover):
     guided, tilt
         If those are seldom accepted: an orbit of the parameters too, about the proposal's mean. Its
         force is Laplace's plus ``tilt``, and only its end is judged, by the exact density.
+    nodes
+        If not 0, the frames are on grids of this many.
     sweeps
         The rounds of all moves in one draw.
     """
@@ -120,6 +123,7 @@ class Transport(Mover):
     orbit: Orbit = Orbit()  # noqa: RUF009
     guided: Orbit | None = None
     tilt: Floats | float = 0.0
+    nodes: int = 0
     sweeps: int = 1
     warmup: int = 25
 
@@ -127,7 +131,8 @@ class Transport(Mover):
     def evaluations(self) -> float:
         frames = self.target.frames
         of_frames = bool(self.target.dimension) + (3 * self.guided.steps + 4 if self.guided else 0)
-        of_effects = 1 if frames.is_exact else self.orbit.steps + 1
+        of_effects = 1 if frames.is_exact or self.nodes else self.orbit.steps + 1
+        of_effects += bool(of_frames) * int(frames.grid_cost(self.nodes) / self._gradient_work)
         return self.sweeps * (of_frames * frames.cost / self._gradient_work + of_effects)
 
     @cached_property
@@ -143,8 +148,12 @@ class Transport(Mover):
         """The moves, in words."""
         moves = ["independent proposals of the parameters"] * bool(self.target.dimension)
         moves += [f"an orbit of them in {self.guided.steps} step(s)"] if self.guided else []
-        is_exact = self.target.frames.is_exact
-        moves += ["exact draws" if is_exact else f"an orbit in {self.orbit.steps} step(s)"]
+        own = (
+            f"proposals from {self.nodes}-node grids"
+            if self.nodes
+            else f"an orbit in {self.orbit.steps} step(s)"
+        )
+        moves += ["exact draws" if self.target.frames.is_exact else own]
         return f"{self.sweeps} sweep(s) a draw: {', '.join(moves)} of the standardised effects"
 
     def start(self, x: Floats, rng: Generator) -> Floats:
@@ -176,7 +185,9 @@ class Transport(Mover):
 
     def advance(self, point: Floats, count: int, rng: Generator) -> Steps:
         with np.errstate(all="ignore"):  # A move that overflows is rejected.
-            return self._advance(_Chain(self.target, point, rng), np.empty((count, len(point))))
+            return self._advance(
+                _Chain(self.target, self.nodes, point, rng), np.empty((count, len(point)))
+            )
 
     def _advance(self, chain: _Chain, points: Floats) -> Steps:
         size, count = self.target.dimension, len(points)
@@ -196,8 +207,8 @@ class Transport(Mover):
             chances[2, i, sweep] = chain.move_effects(self.orbit)
             if sweep == self.sweeps - 1:
                 points[i, :size], points[i, size:] = chain.x, chain.frame.points(chain.z)[0]
-                h = chain.weight - chain.frame.log_volume - 0.5 * float(np.vdot(chain.z, chain.z))
-                values[i] = chain.prior + h
+                values[i] = chain.prior
+        values += self.target.frames.model.joint.log_density(points[:, size:])
         names = "parameters_acceptance_rate", "guided_acceptance_rate", "acceptance_rate"
         rates = zip(names, chances.mean(axis=2), (size, self.guided, True), strict=True)
         return Steps(points, {"lp": values} | {name: own for name, own, used in rates if used})

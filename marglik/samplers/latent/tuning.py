@@ -16,7 +16,7 @@ from marglik.samplers.runner import Runner
 _WINDOW, _WANTED_ACCEPTANCE, _LEAST_STEP = 20, 0.82, 0.01
 # Independent proposals that are accepted less often than this are refitted; or get help.
 _REFIT, _GUIDE = 0.6, 0.2
-_WATCHED, _MAX_SWEEPS = 400, 6
+_WATCHED, _MAX_SWEEPS, _NODES = 400, 6, (25, 41, 65, 101, 161)
 _INDEPENDENT, _GUIDED, _EFFECTS = (f"{k}acceptance_rate" for k in ("parameters_", "guided_", ""))
 
 
@@ -46,7 +46,8 @@ class _Trial:
             seen.append(self.run(_WINDOW)[:, : self.kernel.target.dimension])
             gain = 2 / (1 + window / 4)
             orbit = _stepped(self.kernel.orbit, gain * (self.rates[_EFFECTS] - _WANTED_ACCEPTANCE))
-            self.kernel = replace(self.kernel, orbit=orbit)
+            if not self.kernel.nodes or self.kernel.nodes == _NODES[-1]:
+                self.kernel = replace(self.kernel, orbit=orbit)
             if guided := self.kernel.guided:
                 # Its force is not exact, so no step is short enough to be always accepted.
                 guided = _stepped(guided, gain * (self.rates[_GUIDED] - 0.55))
@@ -95,6 +96,16 @@ def _follow_the_draws(trial: _Trial) -> Floats:
     return draws
 
 
+def _with_grids(trial: _Trial) -> None:
+    """With the fewest nodes at which wholly new effects are mostly accepted."""
+    for nodes in _NODES:
+        trial.kernel = replace(trial.kernel, nodes=nodes, orbit=Orbit(2.0))
+        trial.run(_WINDOW)
+        if trial.rates[_EFFECTS] > 0.6:
+            return
+    trial.tune_steps(6)
+
+
 def _with_guide(trial: _Trial, draws: Floats) -> None:
     """The exact force has mean zero, so Laplace's mean force is its error."""
     kernel = replace(trial.kernel, tilt=0.0)
@@ -113,7 +124,11 @@ def tune(target: LatentTarget, chains: int, runner: Runner) -> tuple[Transport, 
         trial = _Trial(kernel, kernel.start(np.zeros(size), rng), runner)
         trial.tune_steps(1 if target.frames.is_exact else 4)
         draws = trial.run(4 * _WINDOW)[:, :size]
-        if trial.rates[_EFFECTS] < _WANTED_ACCEPTANCE - 0.1:  # Steps come in whole numbers.
+        is_hard = trial.kernel.orbit.steps > 2 or trial.rates.get(_INDEPENDENT, 1.0) < _REFIT
+        if is_hard and target.frames.are_independent and not target.frames.is_exact:
+            _with_grids(trial)
+            draws = trial.run(4 * _WINDOW)[:, :size]
+        elif trial.rates[_EFFECTS] < _WANTED_ACCEPTANCE - 0.1:  # Steps come in whole numbers.
             trial.kernel = replace(trial.kernel, orbit=trial.kernel.orbit.finer())
         if size and trial.rates[_INDEPENDENT] < _REFIT:
             for _ in range(0 if target.frames.is_exact else 2):
