@@ -150,6 +150,11 @@ class IncompleteFit(StructuredFit):
         columns = dict(zip(["estimate", "se", "lower", "upper"], np.hstack(parts), strict=True))
         return pd.DataFrame({"kind": kinds} | columns, model.row_labels[at].rename("row"))
 
+    def _degrees_of_freedom(self, contrasts: Floats) -> Floats:
+        if _outcome(self.model).is_normal(self.model):
+            return super()._degrees_of_freedom(contrasts)
+        return np.full(len(contrasts), math.inf)
+
     @cached_property
     def _restricted(self) -> JointEstimate:
         """The fit that limits rest on: ML's dispersion is too small for them."""

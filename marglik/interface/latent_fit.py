@@ -83,7 +83,7 @@ class LatentFit(Report):
         values = [np.ravel(self.values[name])[j] for name, j in self._entries.values()]
         columns = {"estimate": values, "se": np.sqrt(np.diag(self.covariance_matrix))}
         table = pd.DataFrame(columns, self.covariance_matrix.index, dtype=float)
-        for name, bound in self._bounds_reached.items():
+        for name, bound in (self._bounds_reached | self._infinite).items():
             table.loc[name] = bound, math.nan
         return table
 
@@ -160,6 +160,12 @@ class LatentFit(Report):
     @property
     def warnings(self) -> tuple[str, ...]:
         """Why some estimates cannot be used as they stand."""
+        if self._infinite:
+            return (
+                f"The likelihood keeps rising along {', '.join(self._infinite)}, as under "
+                "separation, so there is no finite estimate. Pool levels or simplify the model; or "
+                "use sample or bayes_factor, whose priors keep it finite.",
+            )
         if not self.converged:
             return ("The search stopped short of a maximum; give starts, or simplify the model.",)
         with calculating(self._latent):
@@ -250,6 +256,18 @@ class LatentFit(Report):
             ):
                 found[entry] = self.estimate.nearest_bound(at)
         return found
+
+    @cached_property
+    def _infinite(self) -> dict[str, float]:
+        with calculating(self._latent):
+            sides = (
+                self.estimate.runs_off(self._jacobian)
+                if len(self.estimate.runaway)
+                else np.zeros(0)
+            )
+        return {
+            name: side * math.inf for name, side in zip(self._entries, sides, strict=False) if side
+        }
 
     def _range(self, entry: str) -> tuple[float, float] | None:
         """The range of a quantity, where it is not simply that of one bounded parameter."""

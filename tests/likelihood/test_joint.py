@@ -183,3 +183,15 @@ def test_bad_models_are_refused_by_name():
         ml.fit(ml.LatentModel(lambda a, u: u - a**2, {"a": None, "u": None}, random="u"))
     with pytest.raises(ml.InputError, match="h-likelihood"):
         ml.fit(one_way_model("dyestuff2")).profile("u[0]")
+
+
+def test_a_separated_coefficient_is_infinite_and_the_others_keep_their_errors():
+    y, is_none = np.array([3, 5, 4, 0, 0]), np.arange(5) > 2
+
+    def h(level, gap):
+        return logpdf.poisson(y, level + gap * is_none).sum()
+
+    with pytest.warns(ml.ReliabilityWarning, match="keeps rising along gap"):
+        found = ml.fit(ml.LatentModel(h, {"level": None, "gap": None})).parameters
+    assert found.loc["gap", "estimate"] == -np.inf
+    assert found.loc["level"].tolist() == pytest.approx([np.log(4), 12**-0.5], 1e-4)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+from scipy.linalg import null_space
 
 from marglik.errors import EstimationError, InputError, unknown
 from marglik.likelihood.joint.frailty import frailty_criterion
@@ -76,8 +77,39 @@ class JointEstimate:
         """The same with only the coefficients estimated."""
         return self._spread(np.isin(self.search.free, self.model.places(self.model.coefficients)))
 
+    @cached_property
+    def runaway(self) -> Floats:
+        """Orthonormal rows along which the likelihood only levels off, as under separation.
+
+        There a hundredth of a standard error is so far that h collapses on one side.
+        """
+        model, point, criterion = self.model, self.state.point, self.criterion
+        at = np.concatenate([criterion.outer, criterion.profiled, model.places(model.coefficients)])
+        at = np.unique(at[~warped(model)[at]])
+        units = 1.0 * (np.arange(model.size) == at[:, None])
+        hessian = np.nan_to_num(model.joint.bend(point, units)[:, at], posinf=0.0, neginf=0.0)
+        sizes, turn = np.linalg.eigh(-hessian)
+        sizes = np.maximum(np.abs(sizes), 1e-16 * np.abs(sizes).max(initial=0.0) + 1e-200)
+        steps = 0.01 * (ways := turn.T @ units) / np.sqrt(sizes)[:, None]
+        here, *sides = (
+            model.joint.log_density(x) for x in (point[None], point + steps, point - steps)
+        )
+        falls = ~(np.array(sides) > here - 1.0)
+        outward = np.where(falls[0] != falls[1], 1.0 - 2 * falls[0], np.sign(ways @ point))
+        return (ways * outward[:, None])[falls.any(axis=0)]
+
+    def runs_off(self, jacobian: Any) -> Floats:
+        """For quantities with this Jacobian, the side (±1) to which each runs off, or else 0."""
+        pulls = jacobian @ self.runaway.T
+        lengths = np.sqrt(jacobian.power(2).sum(axis=1))
+        return np.copysign(np.linalg.norm(pulls, axis=1) > 1e-4 * lengths, pulls.sum(axis=1))
+
     def _spread(self, moving: Flags) -> Floats | None:
-        information = self.summit.information[np.ix_(moving, moving)]
+        free = self.search.free[moving]
+        axes = (
+            null_space(self.runaway[:, free]) if self.runaway[:, free].any() else np.eye(len(free))
+        )
+        information = axes.T @ self.summit.information[np.ix_(moving, moving)] @ axes
         if not (information.diagonal() > 0).all():
             return None
         units = information.diagonal() ** -0.5
@@ -85,7 +117,7 @@ class JointEstimate:
         if sizes.min(initial=1.0) < 1e-11:
             return None
         rows = np.zeros((len(sizes), self.model.size))
-        rows[:, self.search.free[moving]] = (turn / np.sqrt(sizes)).T * units
+        rows[:, free] = (turn / np.sqrt(sizes)).T * units @ axes.T
         return self.criterion.drift(self.state, rows)
 
     @cached_property
@@ -114,6 +146,8 @@ class JointEstimate:
             return factor, jacobian[:, criterion.integrated], np.zeros((count, 0))
         spread = self.spread if known == "nothing" else self.coefficient_spread
         moved = np.full((count, 1), math.nan) if spread is None else jacobian @ spread.T
+        if len(self.runaway):
+            moved = np.column_stack([moved, np.where(self.runs_off(jacobian), math.nan, 0.0)])
         return factor, jacobian[:, criterion.inner], moved
 
 

@@ -67,14 +67,18 @@ class Search:
         drifts = directions if is_quadratic else self.criterion.drift(state, directions)
         changes = np.zeros(axes.shape)
         for k, (axis, drift) in enumerate(zip(axes, drifts, strict=True)):
-            ahead = self.at(state, axis, drift, _DIFFERENCED)
-            behind = (
-                self.at(state, -axis, -drift, _DIFFERENCED)
-                if guess is not None or not ahead
-                else None
-            )
-            span = max((ahead is not None) + (behind is not None), 1)
-            changes[k] = ((behind or state).gradient - (ahead or state).gradient)[self.free] / span
+            for attempt in range(6):
+                ahead = self.at(state, axis, drift, _DIFFERENCED)
+                is_central = guess is not None or not ahead
+                behind = self.at(state, -axis, -drift, _DIFFERENCED) if is_central else None
+                change = (behind or state).gradient - (ahead or state).gradient
+                changes[k] = change[self.free] / max((ahead is not None) + (behind is not None), 1)
+                is_whole = ahead and (behind or not is_central)
+                # Where the criterion levels off, a small share of an error is a long way.
+                if attempt == 5 or (is_whole and abs(changes[k] @ axis) < 1e-3):
+                    break
+                axis /= 30
+                drift /= 30
         turned, back = changes @ axes.T, np.linalg.inv(axes)
         return back @ (turned + turned.T) @ back.T / 2
 

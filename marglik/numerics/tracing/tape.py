@@ -226,4 +226,6 @@ def _rare(kind: int, x: float) -> float:
         return math.nan
     if kind <= _PSI:
         return math.lgamma(x) if kind == _GAMMALN else math.log(x) - 0.5 / x + stirling_rest(x)[1]
+    if x < 1e-100:  # Numba's negative powers raise where they overflow.
+        return math.inf if kind == _PSI1 else -math.inf
     return trigamma(x)[0] if kind == _PSI1 else trigamma(x)[1]
