@@ -29,6 +29,7 @@ from marglik.likelihood.structured import (
     estimate_structured,
     inner_variances,
     satterthwaite,
+    separation_doubts,
 )
 from marglik.models.latent import Latent
 from marglik.models.model import Model
@@ -200,13 +201,15 @@ class StructuredFit(LatentFit, Predicting):
             f"the correlation is {values[name]:.3f}."
             for name, step in steps.items()
         ]
-        return (*self.model.notes, *super().notes, *own)
+        bounds = (note.replace("estimated as nan", "undefined") for note in super().notes)
+        return (*self.model.notes, *bounds, *own)
 
     @property
     def warnings(self) -> tuple[str, ...]:
         """Why some estimates cannot be used as they stand."""
         with calculating(self._latent):
-            return (*super().warnings, *integration_doubts(self.estimate))
+            own = separation_doubts(self.estimate) or super().warnings
+            return (*own, *integration_doubts(self.estimate))
 
     def profile(self, name: str) -> Profile:
         """The profile likelihood of one of ``parameters``. A REML fit is first redone by ML."""
@@ -327,7 +330,12 @@ class StructuredFit(LatentFit, Predicting):
             if name.startswith("corr_") and (math.isnan(limit) or abs(limit) > 1 - 1e-12):
                 found[entry] = float(np.rint(limit))
             elif own in flat or (name.startswith("sd_") and limit == 0):
-                found[entry] = limit
+                is_low = name == latent.scale and math.isfinite(limit)
+                found[entry] = 0.0 if is_low else round(limit, 7) if "rho" in name else limit
+        for effects in latent.effects:  # With no variance, nothing shows a term's other parameters.
+            own_sds = latent.variables[f"sd_{effects.group}"].entries
+            if all(found.get(entry) == 0 for entry in own_sds):
+                found |= {n: math.nan for n in (effects.rho, effects.df) if n in self._entries}
         return found
 
     def _labels(self, name: str) -> tuple[pd.Index, pd.Index]:

@@ -82,7 +82,7 @@ def _restricted(latent: FormulaLatent, search: Search, summit: Summit) -> tuple[
         before, search = summit.state.point, _tilted(latent, search, summit)
         summit = search.settle(search.criterion(before))
         move = (summit.state.point - before)[search.free]
-        if abs(move @ summit.information @ move) < 1e-4:
+        if abs(move @ summit.information @ move) < 1e-4 or not summit.converged:
             return search, summit
     return search, replace(summit, converged=False)
 

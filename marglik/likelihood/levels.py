@@ -59,6 +59,11 @@ class LevelQuadrature(Laplace, ABC):
 
     def __call__(self, point: Floats, tolerance: float = TIGHT) -> State:
         state = self.integrate(point)
+        assert state.factor is not None
+        # The nodes move with the mode. Where effects are sharply known, that small part counts.
+        adjoint = np.zeros((1, len(point)))
+        adjoint[:, self.inner] = state.factor.solve(state.gradient[None, self.inner])
+        state = replace(state, gradient=state.gradient + self.joint.bend(state.point, adjoint)[0])
         if self.tilt is None:
             return state
         origin, height, slope = self.tilt

@@ -146,6 +146,30 @@ def test_units_origins_and_order_do_not_matter(kind, y_power, t_power, seed):
     assert two.se["x"] / 10.0**y_power == pytest.approx(one.se["x"], rel=1e-3)
 
 
+def test_a_series_with_no_noise_or_no_change_is_a_boundary_fit():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"g": np.arange(200) // 20, "t": np.arange(200) % 20})
+    shocks = rng.normal(size=201)
+    data["smooth"] = (shocks[1:] + 0.5 * shocks[:-1]).reshape(10, 20).cumsum(1).ravel()
+    data["level"] = rng.normal(size=10)[data.g] + shocks[1:] - 0.5 * shocks[:-1]
+    for y, limit, bound in (
+        ("smooth", ml.Model("smooth ~ 1", data, residual_correlation="ar1(t | g)"), {"sigma": 0}),
+        ("level", ml.Model("level ~ (1 | g)", data), {"ar1_rho g": 1}),
+    ):
+        fit = ml.fit(ml.Model(f"{y} ~ ar1(t | g)", data))
+        assert fit.loglik == pytest.approx(ml.fit(limit).loglik, abs=1e-4)
+        assert fit.parameters.estimate[list(bound)].to_dict() == bound
+        assert (fit.converged, fit.on_boundary) == (True, True)
+
+
+def test_fits_with_no_maximum_say_so():
+    data = series_data(1)
+    with pytest.raises(ml.InputError, match="exactly"):
+        ml.fit(ml.Model("I(2 * x + 1) ~ x + ar1(t | g)", data))
+    with pytest.warns(ml.ReliabilityWarning, match="Separation"):
+        ml.fit(ml.Model("I(x > 0) ~ x + ar1(t | g)", data, "binomial"))
+
+
 def test_spellings_of_time_agree():
     data = series_data(6)
     names = [f"v{k}" for k in range(40)]

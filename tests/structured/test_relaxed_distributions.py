@@ -145,8 +145,9 @@ def test_double_model_of_counts():
     assert fit.loglik == pytest.approx(expected, abs=2e-3)
 
 
-def test_reml_by_quadrature_is_exact_in_the_normal_limit():
-    formula = "reaction ~ days + (1 | subject)"
+@pytest.mark.parametrize("response", ["reaction", "I(reaction + 500 * subject)"])
+def test_reml_by_quadrature_is_exact_in_the_normal_limit(response):
+    formula = f"{response} ~ days + (1 | subject)"
     plain = ml.fit(ml.Model(formula, SLEEP))
     fit = ml.fit(ml.Model(formula, SLEEP, random_distribution="student_t(999999)"))
     assert (fit.method, isinstance(fit.integration, int)) == ("reml", True)

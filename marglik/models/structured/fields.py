@@ -16,6 +16,8 @@ from marglik.numerics.arrays import Flags, Floats, Integers
 from marglik.numerics.vector import LOG_2PI
 
 _DENSE_SPECTRUM = 300
+# Any nearer to a singular precision, rounding swamps the likelihood.
+_EDGE = 1 - 1e-8
 # Time runs in steps, and may alternate, if this share of the gaps is one step.
 _SINGLE_STEPS = 0.1
 
@@ -102,8 +104,8 @@ class Series(Field):
     @property
     def declaration(self) -> Parameter:
         if self.step is None:
-            return Parameter(-1.0, 1.0, start=0.5 ** (1 / np.median(self.links[2])))
-        return Parameter(0.0, 1.0, start=0.5)
+            return Parameter(-_EDGE, _EDGE, start=0.5 ** (1 / np.median(self.links[2])))
+        return Parameter(0.0, _EDGE, start=0.5)
 
     def shown(self, rho: Any) -> Any:
         return rho if self.step is None else rho ** (1 / self.step)
@@ -222,7 +224,7 @@ class Autoregression(Known):
 
             start = np.random.default_rng(0).random(size)
             ends = np.sort(eigsh(self.matrix, 2, which="BE", v0=start, tol=1e-7)[0])
-        return Parameter(1 / ends[0], 1 / ends[-1], start=0.7 / ends[-1])
+        return Parameter(_EDGE / ends[0], _EDGE / ends[-1], start=0.7 / ends[-1])
 
 
 class Leroux(Autoregression):
@@ -236,4 +238,4 @@ class Leroux(Autoregression):
 
     @cached_property
     def declaration(self) -> Parameter:
-        return Parameter(0.0, 1.0, start=0.5)
+        return Parameter(0.0, _EDGE, start=0.5)

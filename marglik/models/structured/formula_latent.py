@@ -21,6 +21,7 @@ from marglik.numerics.arrays import Floats
 
 # Where the standard deviations of effects on a log scale start.
 _LOG_SD = 0.3
+_LEAST_SIGMA = 1e-5
 
 
 class FormulaLatent(Latent):
@@ -89,7 +90,11 @@ class FormulaLatent(Latent):
         level = 1 / variance if family.continuous else 2 * family.unit_variance
         level = math.sqrt(variance * family.weight_unit(model.response)) if has_sigma else level
         if self.scale:
-            declared[self.scale] = Parameter(0.0, start=level)
+            # A field with a level for each row can leave no noise, and h has no limit there.
+            is_full = has_sigma and any(
+                term.field and np.bincount(term.grouping.codes).max() == 1 for term in model.random
+            )
+            declared[self.scale] = Parameter(_LEAST_SIGMA * level * is_full, start=level)
         for each in self.predictors:
             start = None
             if each is self.dispersion and each.names and each.design is not None:
