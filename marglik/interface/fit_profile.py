@@ -185,7 +185,7 @@ class Profile(Report):
         ``"all"``, which returns a figure of the four.
         """
         if kind == "adjustments":
-            self._higher("The adjustments")
+            self._higher("the adjustments")
         return profile_plots.plot(self, level, normal_quantile(level), ax, kind)
 
     def to_dict(
@@ -289,13 +289,13 @@ class Profile(Report):
     @property
     def _modified(self) -> tuple[float, float]:
         with self._computing():
-            return self._natural(*self._higher("The modified likelihood").modified_maximum)
+            return self._natural(*self._higher("the modified likelihood").modified_maximum)
 
     def _higher(self, what: str) -> HigherPath:
         if not isinstance(self._path, HigherPath):
             raise InputError(
-                f"{what} and the higher-order pivots are not available for {self.name}: "
-                f"{self._path.first_order}. Use pivot='r'."
+                f"{self.name} has no higher-order results, such as {what}: "
+                f"{self._path.first_order}. Use the pivot r."
             )
         return self._path
 
@@ -312,7 +312,7 @@ class Profile(Report):
             warnings.warn(message + one_sided, ReliabilityWarning, 3)
             return Pivot("r"), Pivot("r")
         if name not in path.pivots:
-            self._higher(f"The pivot {name!r}")
+            self._higher(f"the pivot {name!r}")
             raise InputError(f"{name!r} needs errors with a scale; use pivot='rstar'.")
         if continuity and math.isnan(self._higher("").lattice):
             raise InputError(

@@ -66,6 +66,9 @@ class HigherOrder:
         names, known = self.higher_order or [], result.parameters.index if self.higher_order else ()
         names = list(known) if names == ["all"] and "all" not in known else names
         profiles = [result.profile(name) for name in names]
+        for profile in profiles:
+            if "rstar" not in profile.pivots:  # This refuses, or warns that r stands in.
+                profile.interval(level, "rstar")
         if self.plot and len(profiles) == 1:
             write_picture(
                 SimpleNamespace(plot=partial(profiles[0].plot, level, kind="all")), self.plot

@@ -256,3 +256,5 @@ def test_the_command_line(capsys, tmp_path):
     assert main(command) == 0
     assert repr(profile) in capsys.readouterr().out
     assert main([*command[:5], "--at", "1"]) != 0
+    assert main(["fit", "sleepstudy", "reaction ~ (1 | subject)", "--higher-order", "sigma"]) != 0
+    assert "without random effects" in capsys.readouterr().err
