@@ -61,7 +61,24 @@ def curve():
     return ml.NonlinearModel("y ~ a + exp(b * x)", data(), {"a": 0, "b": ml.Parameter(0, 5)})
 
 
+def survival():
+    timed = data() | {"time": np.exp(data()["y"]).round(1), "died": np.arange(48) % 5 > 0}
+    return ml.Model("Surv(time, died) ~ x + (1 | g)", timed, "cox", ties="efron")
+
+
+def categories():
+    return ml.Model("f ~ x", data(), "multinomial")
+
+
+def incomplete():
+    gaps = data() | {"y": np.where(np.arange(48) % 7, data()["y"], np.nan)}
+    return ml.Model("y ~ x + (1 | g)", gaps, missing="impute")
+
+
 RESULTS = {
+    "cox_fit": lambda: ml.fit(survival()),
+    "multinomial_fit": lambda: ml.fit(categories()),
+    "incomplete_fit": lambda: ml.fit(incomplete()),
     "latent_fit": lambda: ml.fit(latent()),
     "structured_fit": lambda: ml.fit(related()),
     "nonlinear_fit": lambda: ml.fit(curve(), "reml"),

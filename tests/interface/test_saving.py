@@ -111,9 +111,12 @@ def test_fits_on_a_boundary_or_with_a_far_origin(again):
 
 GENERAL = {
     "series": lambda: zoo.model("nested", residual_correlation="ar1(t | g)"),
-    "heavy": lambda: zoo.model("logit", random_distribution="student_t"),
     "variances": lambda: ml.Model("normal ~ x + (x | g)", zoo.data(), dispersion="~ (1 | h)"),
     "boundary": lambda: zoo.model("boundary", covariance=(sparse.eye_array(20), range(20))),
+    "censored": lambda: zoo.model("nested", censored=(0, None)),
+    "frailty": saved.survival,
+    "categories": saved.categories,
+    "missing": saved.incomplete,
     "related": saved.related,
     "curve": saved.curve,
     "latent": saved.latent,
@@ -127,6 +130,12 @@ def test_each_fit_of_the_general_engine_comes_back_without_a_search(again, name,
     loaded = again(fit, functions=saved.FUNCTIONS)
     assert (type(loaded), repr(loaded)) == (type(fit), repr(fit))
     pd.testing.assert_frame_equal(loaded.parameters, fit.parameters, rtol=1e-5)
+
+
+def test_fits_whose_integration_changes_the_density(again):
+    heavy = zoo.model("logit", random_distribution="student_t(4)")
+    for fit in (ml.fit(heavy), ml.fit(saved.incomplete(), integration="laplace")):
+        assert repr(again(fit)) == repr(fit)
 
 
 @pytest.mark.parametrize("part", ["point", "information"])
