@@ -12,6 +12,7 @@ import numpy as np
 from marglik.errors import InputError
 from marglik.interface.fit_results import Fit
 from marglik.interface.latent_fit import LatentFit
+from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.report import VERSION
 from marglik.interface.sampled import Draws
 from marglik.interface.saving import fits, models
@@ -128,6 +129,8 @@ def _taken_apart(result: Any) -> tuple[str, dict[str, Any], "xr.DataTree | None"
         return "fit", fits.record_of(result), None
     if isinstance(result, LatentFit):
         return "joint_fit", fits.joint_record_of(result), None
+    if isinstance(result, MassPointFit):
+        return "mass_point_fit", fits.mass_record_of(result), None
     if isinstance(result, Draws):
         return "draws", {"model": models.record_of(result.model)}, result.tree
     if isinstance(result, xr.DataTree):
@@ -145,6 +148,8 @@ def _put_together(kind: str, record: dict[str, Any], tree: "xr.DataTree") -> Any
         return fits.fit_from(record)
     if kind == "joint_fit":
         return fits.joint_fit_from(record)
+    if kind == "mass_point_fit":
+        return fits.mass_fit_from(record)
     if kind == "draws":
         return Draws(models.model_from(record["model"]), tree)
     return tree if kind == "tree" else record["result"]

@@ -13,6 +13,7 @@ from marglik.interface import fitting
 from marglik.interface.fit_results import Fit
 from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
+from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.saving import models
 from marglik.interface.structured_fit import StructuredFit
@@ -20,6 +21,9 @@ from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
 from marglik.likelihood.joint.restoring import restored_joint, summit_of
+from marglik.likelihood.mass_points.estimate import MassEstimate
+from marglik.likelihood.mass_points.mixture import Mixture, Points
+from marglik.likelihood.mass_points.search import Climbed
 from marglik.likelihood.restoring import Found, found_by, restored
 from marglik.likelihood.structured import likelihood_of
 from marglik.models.latent import Latent
@@ -80,6 +84,25 @@ def joint_fit_from(record: dict[str, Any]) -> LatentFit:
     return _checked(replace(again, version=record["version"]), record["loglik"])
 
 
+def mass_record_of(fit: MassPointFit) -> dict[str, Any]:
+    """What ``mass_fit_from`` takes."""
+    best = [[list(points), *rest] for points, *rest in fit.estimate.best]
+    model, size = models.record_of(fit.model), len(fit.mass_points)
+    return {"model": model, "best": best, "size": size, "version": fit.version}
+
+
+def mass_fit_from(record: dict[str, Any]) -> MassPointFit:
+    """The fit again; by a search only if the saved points no longer give it."""
+    mixture = Mixture(models.model_from(record["model"]))
+    best = [Climbed(Points(*points), *rest) for points, *rest in record["best"]]
+    chosen = best[record["size"] - 1]
+    with suppress(ValueError):
+        if _agree(chosen.loglik, mixture.loglik(chosen.points)):
+            estimate = MassEstimate(mixture, best, chosen)
+            return MassPointFit(mixture.model, estimate, record["version"])
+    return _checked(replace(fitting.fit(mixture.model), version=record["version"]), chosen.loglik)
+
+
 def _unfitted(
     model: Any, method: str | None, rule: str | int = "auto"
 ) -> tuple[type[LatentFit], Latent]:
@@ -104,7 +127,7 @@ def _agree(then: float, now: float) -> bool:
     return math.isnan(then) or math.isclose(then, now, rel_tol=1e-8, abs_tol=1e-4)
 
 
-def _checked[F: Fit | LatentFit](fit: F, then: float) -> F:
+def _checked[F: Fit | LatentFit | MassPointFit](fit: F, then: float) -> F:
     now = fit.loglik
     if not _agree(then, now):
         warnings.warn(
