@@ -75,7 +75,12 @@ def incomplete():
     return ml.Model("y ~ x + (1 | g)", gaps, missing="impute")
 
 
+def classes():
+    return ml.Model("y ~ x + (1 | g)", data(), random_distribution="mass_points")
+
+
 RESULTS = {
+    "mass_point_fit": lambda: ml.fit(classes()),
     "cox_fit": lambda: ml.fit(survival()),
     "multinomial_fit": lambda: ml.fit(categories()),
     "incomplete_fit": lambda: ml.fit(incomplete()),
@@ -95,7 +100,7 @@ RESULTS = {
     "bootstrap_test": lambda: ml.bootstrap_lrt(ml.fit(plain("y ~ x")), ml.fit(plain()), 99, seed=1),
     "laplace_check": lambda: ml.fit(counts(), integration="laplace").check_laplace(30, seed=1),
 }
-_ATTRIBUTES = "log_bf01 log_evidence mcse estimates table p_value loglik parameters"
+_ATTRIBUTES = "log_bf01 log_evidence mcse estimates table p_value loglik parameters mass_points"
 
 
 def numbers(result):

@@ -111,7 +111,9 @@ def test_fits_on_a_boundary_or_with_a_far_origin(again):
 
 GENERAL = {
     "series": lambda: zoo.model("nested", residual_correlation="ar1(t | g)"),
-    "variances": lambda: ml.Model("normal ~ x + (x | g)", zoo.data(), dispersion="~ (1 | h)"),
+    "variances": lambda: ml.Model("normal ~ x + (1 | g)", zoo.data(), dispersion="~ (1 | g)"),
+    "heavy": lambda: zoo.model("logit", random_distribution="student_t(4)"),
+    "unobservables": saved.incomplete,
     "boundary": lambda: zoo.model("boundary", covariance=(sparse.eye_array(20), range(20))),
     "censored": lambda: zoo.model("nested", censored=(0, None)),
     "frailty": saved.survival,
@@ -125,17 +127,20 @@ GENERAL = {
 
 @pytest.mark.parametrize("name", GENERAL)
 def test_each_fit_of_the_general_engine_comes_back_without_a_search(again, name, monkeypatch):
-    fit = ml.fit(GENERAL[name]())
-    monkeypatch.setattr(Search, "climb", None)
-    loaded = again(fit, functions=saved.FUNCTIONS)
+    fit = ml.fit(GENERAL[name](), integration="laplace" if name == "unobservables" else "auto")
+    with monkeypatch.context() as patched:
+        patched.setattr(Search, "climb", None)
+        loaded = again(fit, functions=saved.FUNCTIONS)
     assert (type(loaded), repr(loaded)) == (type(fit), repr(fit))
     pd.testing.assert_frame_equal(loaded.parameters, fit.parameters, rtol=1e-5)
 
 
-def test_fits_whose_integration_changes_the_density(again):
-    heavy = zoo.model("logit", random_distribution="student_t(4)")
-    for fit in (ml.fit(heavy), ml.fit(saved.incomplete(), integration="laplace")):
-        assert repr(again(fit)) == repr(fit)
+def test_mass_points_come_back_without_a_search(again, monkeypatch):
+    fit = ml.fit(saved.classes())
+    monkeypatch.setattr(type(fit), "of", None)
+    loaded = again(fit)
+    assert repr(loaded) == repr(fit)
+    pd.testing.assert_frame_equal(loaded.predict(), fit.predict())
 
 
 @pytest.mark.parametrize("part", ["point", "information"])

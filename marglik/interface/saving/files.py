@@ -113,7 +113,8 @@ def load(path: str | os.PathLike[str], *, functions: Functions | None = None) ->
         raise
     except np.linalg.LinAlgError as error:
         raise InputError(
-            f"The model of {path} cannot be evaluated at its estimates. Pass the functions that it had."
+            f"The model of {path} cannot be evaluated at its estimates. Pass the functions "
+            "that it had."
         ) from error
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(

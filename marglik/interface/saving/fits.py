@@ -85,28 +85,34 @@ def joint_fit_from(record: dict[str, Any]) -> LatentFit:
 
 
 def mass_record_of(fit: MassPointFit) -> dict[str, Any]:
-    """What ``mass_fit_from`` takes."""
-    best = [[list(points), *rest] for points, *rest in fit.estimate.best]
-    model, size = models.record_of(fit.model), len(fit.mass_points)
-    return {"model": model, "best": best, "size": size, "version": fit.version}
+    """What ``mass_fit_from`` takes; here too ``shortcut`` is in the engine's terms."""
+    best = [each._asdict() | {"points": each.points._asdict()} for each in fit.estimate.best]
+    return {
+        "model": models.record_of(fit.model),
+        "estimates": {"coef": fit.coef, "mass_points": fit.mass_points},
+        "shortcut": best,
+        "loglik": fit.loglik,
+        "version": fit.version,
+    }
 
 
 def mass_fit_from(record: dict[str, Any]) -> MassPointFit:
-    """The fit again; by a search only if the saved points no longer give it."""
-    mixture = Mixture(models.model_from(record["model"]))
-    best = [Climbed(Points(*points), *rest) for points, *rest in record["best"]]
-    chosen = best[record["size"] - 1]
-    with suppress(ValueError):
-        if _agree(chosen.loglik, mixture.loglik(chosen.points)):
-            estimate = MassEstimate(mixture, best, chosen)
-            return MassPointFit(mixture.model, estimate, record["version"])
-    return _checked(replace(fitting.fit(mixture.model), version=record["version"]), chosen.loglik)
+    """The fit again; by a search only if ``shortcut`` no longer gives it."""
+    model = models.model_from(record["model"])
+    with suppress(LookupError, TypeError, ValueError):
+        best = [Climbed(**e | {"points": Points(**e["points"])}) for e in record["shortcut"]]
+        mixture, chosen = Mixture(model), best[len(record["estimates"]["mass_points"]) - 1]
+        if _agree(record["loglik"], mixture.loglik(chosen.points)):
+            return MassPointFit(model, MassEstimate(mixture, best, chosen), record["version"])
+    again = MassPointFit.of(model, Settings("ml"))
+    return _checked(replace(again, version=record["version"]), record["loglik"])
 
 
 def _unfitted(
     model: Any, method: str | None, rule: str | int = "auto"
 ) -> tuple[type[LatentFit], Latent]:
     """The class of a model's fit, and the density whose Laplace fit that is."""
+    method = "ml" if isinstance(rule, int) else method  # Quadrature adjusts that for REML itself.
     if isinstance(model, Model) and isinstance(model.outcome, Incomplete):
         return IncompleteFit, likelihood_of(IncompleteFit.as_fitted(model, rule), str(method))
     if isinstance(model, Model):

@@ -3,23 +3,41 @@
 from typing import Any
 
 from marglik.likelihood.joint.estimate import JointEstimate, calculating, criterion_of, warped
+from marglik.likelihood.joint.laplace import Laplace
 from marglik.likelihood.joint.search import Search, Summit
+from marglik.likelihood.levels import FlatQuadrature, LevelQuadrature
+from marglik.likelihood.nested_levels import NestedQuadrature
 from marglik.models.latent import Latent
+from marglik.models.structured.levels import Levels
+
+_MOST_NODES = 5000
 
 
 def summit_of(estimate: JointEstimate) -> dict[str, Any]:
     """It is in the engine's coordinates, which a later version is free to change."""
-    return {"point": estimate.state.point, "information": estimate.summit.information}
+    summit = {"point": estimate.state.point, "information": estimate.summit.information}
+    if isinstance(rule := estimate.criterion, LevelQuadrature):
+        return summit | {"is_flat": isinstance(rule, FlatQuadrature), "tilt": rule.tilt}
+    return summit
 
 
 def restored_joint(
-    model: Latent, integration: str, summit: dict[str, Any], converged: bool
+    model: Latent, integration: str | int, summit: dict[str, Any], converged: bool
 ) -> JointEstimate:
     """The estimate at that summit; ``ValueError`` if it cannot be this model's."""
     with calculating(model):
-        criterion = criterion_of(model, integration)
+        criterion = _criterion(model, integration, summit)
         point, information = summit["point"], summit["information"]
         if (point.shape, information.shape) != ((model.size,), (len(criterion.outer),) * 2):
             raise ValueError("The summit has other coordinates.")
         search = Search(criterion, criterion.outer, warped(model))
         return JointEstimate(model, search, Summit(criterion(point), information, converged))
+
+
+def _criterion(model: Any, integration: str | int, summit: dict[str, Any]) -> Laplace:
+    if isinstance(integration, str):
+        return criterion_of(model, integration)
+    if (levels := Levels.of(model)) is None or integration > _MOST_NODES:
+        raise ValueError("The model has no such quadrature.")
+    rule = (FlatQuadrature if summit["is_flat"] else NestedQuadrature)(model, levels, integration)
+    return rule.tilted(*summit["tilt"]) if summit["tilt"] else rule
