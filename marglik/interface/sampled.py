@@ -106,6 +106,11 @@ class Draws(Checking):
         They go in the group ``posterior_predictive``; for new ``data``, in ``predictions``.
         The arguments are those of ``simulate``, but by default each draw keeps its effects.
         """
+        if self.model.response.y.ndim > 1:
+            raise InputError(
+                f"A {self.model.family.name} response has several columns, which ArviZ's checks do "
+                "not read. Use simulate."
+            )
         responses = self.simulate(
             self._count,
             conditional,
@@ -162,6 +167,7 @@ def prior_predictive(
         If a prior is improper, as the defaults for a Gaussian intercept and σ are.
     """
     require_model(model)
+    model.require_plain()
     count = whole_number("draws", draws, 1)
     if into is not None and getattr(into, "attrs", {}).get("formula") != model.formula:
         raise InputError("into must be what sample returned for this model.")

@@ -81,8 +81,10 @@ class _Roles:
     def _plateaus(self) -> list[list[Plateau]]:
         """In a user's model, a deep one of a mean's parameter does not count."""
         found, is_own = [], isinstance(self.model, LatentModel)
+        can_be_variance = warped(self.model) | bool(self.model.random)
         for j, is_share in zip(self.outer.places, self._is_share, strict=True):
-            ends = [] if is_share else plateaus(Weighted(self.model), self.fitted.state, j)
+            is_asked = can_be_variance[j] and not is_share
+            ends = plateaus(Weighted(self.model), self.fitted.state, j) if is_asked else []
             found.append([p for p in ends if not is_own or p.of_effects or p.depth < _DEEP])
         return found
 
@@ -91,6 +93,17 @@ class _Roles:
         """Those that the default holds. A user's bounded share has flat weight, and is sampled."""
         levels_off = np.array([bool(ends) for ends in self._plateaus], bool)
         return levels_off | (self._is_share & (not isinstance(self.model, LatentModel)))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Of a user's parameters that are held, though they do not seem to be variances."""
+        pairs = zip(self.outer.layout.names, self._plateaus, strict=True)
+        return tuple(
+            f"The likelihood levels off along {name}, so that is held too, and no interval allows "
+            "for its error. The posterior would."
+            for name, ends in (pairs if isinstance(self.model, LatentModel) else ())
+            if ends and not any(end.of_effects for end in ends)
+        )
 
     @cached_property
     def coefficients(self) -> Flags:
@@ -183,7 +196,7 @@ def _adjusted(roles: _Roles, rule: str) -> HTarget:
     weight = roles.lift.times(1.0 * ~held)
     found = _holding(roles.model, summit.state.point, held, rule, description, weight)
     note = f"So few effects inform a variance that the adjustment is weakened to {power:.2g}."
-    return found._replace(notes=(note,) * (power < 1))
+    return found._replace(notes=(note,) * (power < 1) + roles.notes)
 
 
 def _flat(roles: _Roles, rule: str) -> HTarget:

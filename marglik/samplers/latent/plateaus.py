@@ -61,8 +61,8 @@ def plateaus(criterion: Laplace, state: State, j: int) -> list[Plateau]:
     """Those at either end of a coordinate, the others staying as they are."""
     line = [*_walk(criterion, state, j, -1)[::-1], state, *_walk(criterion, state, j, 1)]
     shown = [each for each in line if abs(each.gradient[j]) > _LOST]
-    if len(shown) < 2:
-        return [Plateau(side, 1.0, 0.0, state.point[j], False) for side in (-1, 1)]
+    if len(shown) < 2:  # Such as a coefficient in large units.
+        return []
     found = []
     for side, inward in ((-1, shown), (1, shown[::-1])):
         end, near = inward[:2]
