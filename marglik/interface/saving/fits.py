@@ -16,7 +16,6 @@ from marglik.interface.latent_fit import LatentFit
 from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.saving import models
-from marglik.interface.structured_fit import StructuredFit
 from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
@@ -56,7 +55,9 @@ def joint_record_of(fit: LatentFit) -> dict[str, Any]:
     then, now = (_height(each, method) for each in (fit.model, models.model_from(model)))
     if not np.allclose(then, now, rtol=1e-10, equal_nan=True):
         raise models.changed()
-    rule = fit._settings.integration if isinstance(fit, StructuredFit) else fit.integration
+    rule: str | int = fit.integration
+    if isinstance(fit, IncompleteFit) and isinstance(rule, str):
+        rule = fit._settings.integration  # Whether Laplace's method was asked for matters there.
     return {
         "model": model,
         "settings": {"method": method, "integration": rule},
