@@ -111,8 +111,9 @@ class CoxBlock(Block):
             joint.dense[:, is_chosen],
         )
         self.thin = joint.thin[:, chosen].sorted_indices()
-        most = int(max(EXACT_WORK / size**2, (EXACT_WORK / size) ** 0.5, _FEWEST_STEPS))
-        most = max(most, 8 * int(joint.sets.opens.sum()))
+        most = max(EXACT_WORK / size**2, (EXACT_WORK / size) ** 0.5)
+        most = most if most >= len(joint.sets.time) else most / 2
+        most = int(max(most, _FEWEST_STEPS, 8 * joint.sets.opens.sum()))
         self.sets = joint.sets.thinned(most) if self.thin.nnz else joint.sets
         if len(self.sets.time) * size > _MOST_CELLS:
             raise InputError(
