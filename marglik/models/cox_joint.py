@@ -21,7 +21,6 @@ from marglik.numerics.sparse_symmetric import Symmetric, SymmetricFactor
 
 #: Past this many multiplications in UᵀU, a midpoint rule over the event times stands in for it.
 EXACT_WORK = 1e8
-_FEWEST_STEPS = 48
 _MOST_CELLS = 200_000_000
 
 
@@ -113,8 +112,7 @@ class CoxBlock(Block):
         self.thin = joint.thin[:, chosen].sorted_indices()
         most = max(EXACT_WORK / size**2, (EXACT_WORK / size) ** 0.5)
         most = most if most >= len(joint.sets.time) else most / 2
-        most = int(max(most, _FEWEST_STEPS, 8 * joint.sets.opens.sum()))
-        self.sets = joint.sets.thinned(most) if self.thin.nnz else joint.sets
+        self.sets = joint.sets.thinned(int(most)) if self.thin.nnz else joint.sets
         if len(self.sets.time) * size > _MOST_CELLS:
             raise InputError(
                 f"{size:,} coefficients and effects are too many for {len(self.sets.time):,} risk "

@@ -11,6 +11,8 @@ from marglik.numerics.arrays import Flags, Floats, Integers
 from marglik.numerics.jit import jit
 
 _MOST_STEPS = 10_000_000
+# The fewest steps that thinning keeps: in all, and for each unit of cumulative hazard.
+_FEWEST, _PER_HAZARD = 48, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +75,14 @@ class RiskSets:
     def thinned(self, most: int) -> "RiskSets":
         """About ``most`` of the steps, each counted for its neighbours too: a midpoint rule.
 
-        A set changes fastest when it is small, so the steps lie closest there.
+        A set changes fastest when it is small, so the steps lie closest there. There are more of
+        them where the sets turn over many times, as with strata or late entry.
         """
         if len(self.time) <= most:
             return self
-        hazard = self.counts / self.sums(np.ones((len(self.enter), 1)))[:, 0]
+        hazard = self.counts / self.sums(self.weights[:, None])[:, 0]
+        if len(self.time) <= (most := int(max(most, _FEWEST, _PER_HAZARD * hazard.sum()))):
+            return self
         needs = np.cbrt(self.counts * hazard**2)
         for _ in range(5):
             needs = np.minimum(needs * most / needs.sum(), 1.0)
