@@ -32,47 +32,12 @@ class WholeFit(StructuredFit):
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Self:
         fit = super().of(model, settings)
-        if fit.method == "reml" and fit._unbounded:
+        if fit.method == "reml" and fit._infinite:
             raise InputError(
-                f"The estimate of {', '.join(fit._unbounded)} is infinite, and so is the "
+                f"The estimate of {', '.join(fit._infinite)} is infinite, and so is the "
                 "restricted likelihood. Pool levels, or use method='ml'."
             )
         return fit
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        """Why some estimates cannot be used as they stand."""
-        if not self._unbounded:
-            return super().warnings
-        return (
-            f"The likelihood keeps rising along {', '.join(self._unbounded)}, so the estimate is "
-            "infinite, whatever is shown. Pool levels, or use sample or bayes_factor, whose priors "
-            "keep it finite.",
-        )
-
-    @cached_property
-    def _unbounded(self) -> list[str]:
-        """Where the likelihood only levels off, Newton's next step is as long as its last."""
-        if not len(self.coef):
-            return []
-        state, latent = self.estimate.state, self._latent
-        at, basis = latent.places(latent.coefficients), latent.bases["coef"]
-        with calculating(latent):
-            units = 1.0 * (np.arange(latent.size) == at[:, None])
-            sizes, turn = np.linalg.eigh(-latent.joint.bend(state.point, units)[:, at])
-            is_outer = np.isin(at, self.estimate.search.free).all()
-            slopes = state.gradient if is_outer else latent.joint.slopes(state.point[None])[1][0]
-        moves = np.ptp(self.model.design.matrix @ (basis @ turn), axis=0).clip(1.0)
-        is_flat = (sizes < 1e-8) | (
-            self.converged & (np.abs(slopes[at] @ turn) * moves > sizes / 4)
-        )
-        shares = np.linalg.norm(basis @ turn[:, is_flat], axis=1) / np.linalg.norm(basis, axis=1)
-        return list(self.coef.index[shares > 1e-2])
-
-    def _without_unbounded(self, matrix: Floats) -> pd.DataFrame:
-        is_lost = self.coef.index.isin(self._unbounded)
-        matrix = np.where(is_lost | is_lost[:, None], np.nan, matrix)
-        return pd.DataFrame(matrix, self.coef.index, self.coef.index)
 
     @property
     def _values(self) -> Values:
@@ -119,12 +84,13 @@ class CoxFit(WholeFit):
         """The covariance of ``coef``, with the frailties' variances taken as known."""
         with calculating(self._latent):
             matrix = self.estimate.covariance(self._jacobian[: len(self.coef)], "dispersions")
-        return self._without_unbounded(matrix)
+        return pd.DataFrame(matrix, self.coef.index, self.coef.index)
 
     @cached_property
     def baseline_hazard(self) -> pd.DataFrame:
         """At each event time, the ``cumulative_hazard`` of a row whose predictor is 0."""
-        baseline, outcome = self._baseline, cast(SurvivalLatent, self._latent).outcome
+        latent = cast(SurvivalLatent, self._latent)
+        baseline, outcome = latent.baseline(self._values, averaged=True), latent.outcome
         index: pd.Index = pd.Index(baseline.sets.times, name="time")
         if outcome.variables:
             strata = outcome.levels[baseline.sets.strata].rename("stratum")
@@ -166,11 +132,6 @@ class MultinomialFit(WholeFit):
     def categories(self) -> tuple[str, ...]:
         """The categories, the reference first."""
         return self._family.categories
-
-    @cached_property
-    def covariance(self) -> pd.DataFrame:
-        """The covariance of ``coef``."""
-        return self._without_unbounded(super().covariance.to_numpy())
 
     @cached_property
     def fitted(self) -> pd.DataFrame:  # type: ignore[override]

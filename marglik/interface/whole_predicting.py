@@ -103,6 +103,13 @@ def _check(model: Model, request: Request) -> None:
         raise InputError("The cox family has no scale='count'; use 'response' or 'link'.")
 
 
+def _marked(rows: Model, source: LatentSource) -> Model:
+    if isinstance(rows.outcome, Survival) and source.uncertainty is None:
+        rows, outcome = copy.copy(rows), copy.copy(rows.outcome)
+        rows.outcome, outcome.is_drawn = outcome, True
+    return rows
+
+
 def _times(given: Any) -> Floats:
     try:
         times = np.atleast_1d(np.asarray(given, float))
@@ -127,10 +134,10 @@ def simulate(
     model, width = source.model, source.model.response.y.shape[1]
     if data is None and all(value is None for value in given.values()):
         check_size(count, len(model.rows) * width)
-        return source.simulate(model, count, parameters, conditional, runner)
+        return source.simulate(_marked(model, source), count, parameters, conditional, runner)
     rows = _coded(model, data, Needs(True, True, True, True), given, new_groups or not conditional)
     if not len(rows.model.rows):
         raise InputError(f"No row can be simulated. {' '.join(rows.notes)}")
     check_size(count, len(rows.index) * width)
-    drawn = source.simulate(rows.model, count, parameters, conditional, runner)
+    drawn = source.simulate(_marked(rows.model, source), count, parameters, conditional, runner)
     return rows.scatter(drawn.swapaxes(1, 2)).swapaxes(1, 2)[:, model.rows if data is None else ...]

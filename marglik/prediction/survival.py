@@ -11,7 +11,7 @@ from scipy import special
 from marglik.likelihood.joint.estimate import JointEstimate
 from marglik.models.baseline import Baseline
 from marglik.models.latent import Values
-from marglik.models.structured.survival import SurvivalLatent, strata_of
+from marglik.models.structured.survival import SurvivalLatent, outcome_of
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.threads import spans
 from marglik.prediction.whole import Outlook
@@ -38,12 +38,13 @@ class Curves(Outlook):
 
     @cached_property
     def strata(self) -> Integers:
-        return strata_of(self.rows)[:, None]
+        return outcome_of(self.rows).strata[:, None]
 
     def more(self, values: Values, rng: Generator | None = None) -> Floats:
         """The log of the baseline's cumulative hazard; NaN once no one is followed."""
-        baseline = self.latent.baseline(values, rng)
-        logs = np.log(baseline.levels[baseline.places(self.strata, self.times)]) - baseline.shift
+        baseline = self.latent.baseline(values, rng, averaged=rng is None)
+        places = baseline.places(self.strata, self.times)
+        logs = np.log(baseline.levels[places]) - baseline.shift
         return np.where(self.times > baseline.ends[self.strata], np.nan, logs)
 
     def working(self, eta: Floats, weights: Floats, more: Any) -> Floats:

@@ -185,7 +185,8 @@ def test_marginal_curves_of_a_gamma_frailty_are_its_laplace_transform():
 
 def test_a_curve_s_error_is_that_of_the_poisson_model_with_a_parameter_for_each_jump():
     fit, time = fitted(FRAIL, KIDNEY), KIDNEY.time.to_numpy()
-    jumps = fit.baseline_hazard.cumulative_hazard.diff().fillna(fit.baseline_hazard.iloc[0, 0])
+    events = KIDNEY.time[KIDNEY.status == 1].value_counts().sort_index().rename(float)
+    jumps = events / [fit.fitted[time >= at].sum() for at in events.index]
     i, k = np.nonzero(time[:, None] >= jumps.index.to_numpy())
     rows = np.column_stack([KIDNEY.age, KIDNEY.female, np.eye(38)[KIDNEY.id - 1]])
     design, means = (
@@ -223,6 +224,15 @@ def test_simulated_times_follow_the_curves_and_the_censoring():
     assert lasted == pytest.approx(curves, abs=4 * 0.5 / np.sqrt(1500))
 
 
+def test_curves_for_unknown_log_normal_frailties_are_unbiased():
+    fit, v = fitted("Surv(t, e) ~ x + (1 | g)", simulated(3000, 4, 0)), np.linspace(-6, 6, 201)
+    truth = np.exp(-np.exp(0.8 * v)) @ special.softmax(-0.5 * v**2)
+    for kind, expected in (("marginal", truth), ("population", np.exp(-1))):
+        found = fit.predict({"x": [0]}, kind, times=1).iloc[0]
+        assert found.estimate == pytest.approx(expected, abs=3 * found.se)
+        assert found.se < 0.01
+
+
 def test_draws_and_a_bayes_factor_against_quadrature():
     data = simulated(2, 12, 5, sd=1.5)
     priors = ml.Priors(ml.Normal(0, 1), sd=ml.HalfNormal(1))
@@ -240,7 +250,7 @@ def test_draws_and_a_bayes_factor_against_quadrature():
     assert float(tree.posterior["coef"].mean()) == pytest.approx(mean, abs=4 * sd / np.sqrt(500))
     risks = ml.Draws(model, tree).predict({"x": [1.0]}, "population", scale="link")
     assert risks.estimate[0] == pytest.approx(float(tree.posterior["coef"].mean()))
-    result = ml.bayes_factor(model, "x = 0", tolerance=0.05, seed=1, workers=1)
+    result = ml.bayes_factor(model, "x = 0", method="importance", tolerance=0.05, seed=1, workers=1)
     assert_right(result, np.log(density[60] / stats.norm.pdf(0)), 0.005)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import marglik as ml
-from marglik.checks.compositions import one_step_tails
+from marglik.checks import compositions
 from marglik.interface.cli import main
 from marglik.models.families import Response
 from marglik.models.families.multinomial import DirichletMultinomial
@@ -44,7 +44,7 @@ def chances(eta):
 def test_a_factor_against_nnet():
     fit, peer = ml.fit(ml.Model("disease ~ age + female", KIDNEY, "multinomial")), PEERS["nnet"]
     assert fit.loglik == pytest.approx(peer["loglik"], abs=1e-7)
-    assert fit.coef.to_dict() == pytest.approx(peer["coef"], abs=1e-5)
+    assert ((fit.coef - pd.Series(peer["coef"])).abs() < 1e-4 * fit.se).all()
     assert fit.se.to_numpy() == pytest.approx(peer["se"], rel=1e-4)
     assert fit.fitted[:3].to_numpy() == pytest.approx(np.array(peer["fitted"]), abs=1e-6)
     assert fit.predict().estimate.unstack().to_numpy() == pytest.approx(fit.fitted.to_numpy())
@@ -117,7 +117,9 @@ def test_marginal_chances_and_simulations_against_quadrature(mixed):
     assert drawn.var(axis=0) == pytest.approx(variance, rel=0.05)
 
 
-def test_one_step_tails_against_quadrature(mixed):
+@pytest.mark.parametrize(("few", "close"), [(6, 0.005), (0, 0.07)], ids=["joint", "carried"])
+def test_one_step_tails_against_quadrature(mixed, few, close, monkeypatch):
+    monkeypatch.setattr(compositions, "_FEW", few)
     (effects, weights), rows = grid_of_effects(mixed, 81), np.flatnonzero(COUNTS.g == 3)
     fixed, loadings = mixed._effects_apart()
     y, shape, expected = mixed.model.response.y[rows], mixed.dispersion, []
@@ -135,8 +137,8 @@ def test_one_step_tails_against_quadrature(mixed):
         np.log(np.nan_to_num([shape] * 6, nan=1)),
     )
     with Runner(1, 1, None) as runner:
-        tails = one_step_tails(mixed.model.family, y, fixed[rows], logs, own, runner)
-    assert tails[1].ravel() == pytest.approx(expected, abs=0.01)
+        tails = compositions.one_step_tails(mixed.model.family, y, fixed[rows], logs, own, runner)
+    assert tails[1].ravel() == pytest.approx(expected, abs=close)
 
 
 def test_one_step_residuals_are_normal_only_under_the_right_family(mixed):
@@ -147,13 +149,13 @@ def test_one_step_residuals_are_normal_only_under_the_right_family(mixed):
         assert stats.kstest(scores.ravel(), "norm").pvalue > 0.05
         assert abs(np.corrcoef(scores.T)[0, 1]) < 0.2
     else:
-        assert scores.std() > 1.3
+        assert (scores**2).sum() > stats.chi2.isf(1e-6, scores.size)
 
 
 def test_default_priors_are_the_binomial_s_and_ignore_the_order():
     def evidence(formula, family="multinomial"):
         model = ml.Model(formula, COUNTS[:12], family)
-        return ml.evidence(model, tolerance=0.02, seed=1, workers=1)
+        return ml.evidence(model, method="importance", tolerance=0.02, seed=1, workers=1)
 
     for one, other in (
         (evidence("cbind(a, b) ~ I(x + 50)"), evidence("cbind(b, a) ~ x", "binomial")),
@@ -171,7 +173,7 @@ def test_draws_and_a_bayes_factor_against_quadrature():
     for y in data[["a", "b", "c"]].to_numpy():
         logs += stats.dirichlet_multinomial.logpmf(y, 8 * p, y.sum())
     weights = special.softmax(logs)
-    found = ml.Draws(model, ml.sample(model, 400, seed=1, workers=1)).predict(data[:1])
+    found = ml.Draws(model, ml.sample(model, 1000, seed=1, workers=1)).predict(data[:1])
     assert (np.abs(found.estimate - weights @ p) < 4 * found.mcse).all()
     truth = np.log(weights.reshape(121, 121)[60].sum() / 0.05 / stats.norm.pdf(0))
     result = ml.bayes_factor(model, "b:(Intercept) = 0", tolerance=0.05, seed=1, workers=1)

@@ -40,6 +40,8 @@ class Survival(WholeOutcome):
     needs_linear = True
     strata: Integers
     levels: pd.Index
+    #: Whether these rows are simulated from draws of the frailties, and not from their modes.
+    is_drawn = False
 
     def __init__(self, formula: Formula, ties: str | None) -> None:
         self.family = Cox("breslow" if ties is None else str(ties).lower())
@@ -124,10 +126,21 @@ class SurvivalLatent(FormulaLatent):
         effects = TracedJoint(traced(self.effects_log_density(values)), self.size)
         return CoxJoint(self.outcome.risk_sets(self.model), matrix, offset, effects)
 
-    def baseline(self, values: Values, rng: Generator | None = None) -> Baseline:
-        """Breslow's estimate at these values; with ``rng``, a draw of it given the data."""
+    def baseline(
+        self, values: Values, rng: Generator | None = None, averaged: bool = False
+    ) -> Baseline:
+        """Breslow's estimate at these values; with ``rng``, a draw of it given the data.
+
+        At the modes of log-normal frailties it is too high, since E exp(v) is larger than
+        exp(E v). Then each risk must be ``averaged`` over its error.
+        """
         joint: Any = self.joint
-        hazards = Hazards(joint.sets, self.given(values).etas[0][:, None])
+        eta = self.given(values).etas[0]
+        hazards = Hazards(joint.sets, eta[:, None])
+        normal = [effects for effects in self.effects if not effects.term.distribution.link]
+        if averaged and normal:
+            variances = sum(_variances(e, values, hazards.expected[:, 0]) for e in normal)
+            hazards = Hazards(joint.sets, (eta + variances / 2)[:, None])
         return Baseline(hazards, self.outcome.strata, self.model.response.y[:, 1], rng)
 
     def simulated(
@@ -143,7 +156,8 @@ class SurvivalLatent(FormulaLatent):
         if rows is not None and rows.response.y.ndim == 1:
             start = known = np.full(len(eta), -np.inf)
             status = np.ones(len(eta))
-        baseline, strata = self.baseline(values), strata_of(rows or self.model)
+        own = outcome_of(rows or self.model)
+        baseline, strata = self.baseline(values, None, not own.is_drawn), own.strata
         failure = baseline.failure_times(eta, strata, start, rng)
         end = np.minimum(censoring_times(self.model.response, known, rng), baseline.ends[strata])
         end = np.where(status > 0, end, known)
@@ -151,10 +165,22 @@ class SurvivalLatent(FormulaLatent):
         return np.column_stack(columns[np.isinf(start).any().astype(int) :])
 
 
-def strata_of(rows: Model) -> Integers:
-    """The stratum of each row of a Cox model, or of its new rows."""
+def outcome_of(rows: Model) -> Survival:
+    """That of a Cox model, or of its new rows."""
     assert isinstance(rows.outcome, Survival)
-    return rows.outcome.strata
+    return rows.outcome
+
+
+def _variances(effects: Effects, values: Values, expected: Floats) -> Floats:
+    """That of a term's part of each row's predictor, given the data and all else."""
+    codes, loadings = (
+        effects.term.grouping.codes,
+        effects.loadings(values, effects.term.design.matrix),
+    )
+    columns = np.column_stack([np.broadcast_to(own, len(codes)) for own in loadings])
+    precisions = np.tile(np.eye(effects.width), (len(effects.term.grouping), 1, 1))
+    np.add.at(precisions, codes, np.einsum("i,ij,ik->ijk", expected, columns, columns))
+    return np.einsum("ij,ijk,ik->i", columns, np.linalg.inv(precisions)[codes], columns)
 
 
 def _is_strata(variable: Expression) -> bool:
