@@ -169,7 +169,7 @@ class NonlinearModel(Latent):
         )
         mean, variance = self.moments(values)
         for what, found, valid in (("mean", mean, True), ("variance", variance, variance > 0)):
-            if not (valid := valid & np.isfinite(found)).all():
+            if not (valid := valid & (np.abs(found) < 1e150)).all():
                 raise InputError(
                     f"At the starting values the {what} is {found[valid.argmin()]:g} in row "
                     f"{self.rows[valid.argmin()] + 1}. Change the start, or the expression."
