@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -96,7 +97,7 @@ class Profile(Report):
         0.2, first-order answers are visibly off.
         """
         with self._computing():
-            return pd.Series(self._higher("INF and NP").diagnostics, ["INF", "NP"])
+            return pd.Series(self._higher("INF and NP").diagnostics, _labels("INF", "NP").copy())
 
     def interval(
         self, level: float = 0.95, pivot: str = "r", *, continuity: bool = False
@@ -240,7 +241,7 @@ class Profile(Report):
                 tests = self._tests(self._working([tested])[0], list(pairs.values()))
                 cells = np.hstack([cells, tests])
         columns = ["lower", "upper", "statistic", "p_value"][: cells.shape[1]]
-        return pd.DataFrame(cells, pd.Index(pairs, name="pivot"), columns)
+        return pd.DataFrame(cells, _labels(*pairs).rename("pivot"), _labels(*columns).copy())
 
     def _tested(self, value: float | None) -> float | None:
         return 0.0 if value is None and math.isfinite(self._path.to_working(0.0)) else value
@@ -329,6 +330,12 @@ class Profile(Report):
             yield
         if path.doubt:
             warnings.warn(f"In the profile of {self.name}, {path.doubt}.", ReliabilityWarning, 4)
+
+
+@cache
+def _labels(*names: str) -> pd.Index:
+    """Making an index of text takes as long as a batch of small fits."""
+    return pd.Index(names)
 
 
 def _nearer(lowered: Floats, raised: Floats) -> Floats:

@@ -79,6 +79,17 @@ class NonlinearFit(LatentFit):
             )
         return tuple(notes)
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why some estimates cannot be used as they stand."""
+        if not self._infinite:
+            return super().warnings
+        return (
+            f"The likelihood is flat, or keeps rising, along {', '.join(self._infinite)}: the data "
+            "cannot tell some parameters apart, or one runs off. Simplify the model, or try other "
+            "starts.",
+        )
+
     def residuals(self, kind: str = "pearson") -> "pd.Series[float]":
         """``"response"``; ``"pearson"``, over the standard deviation; or ``"studentized"``."""
         if kind not in _RESIDUALS:
@@ -198,6 +209,11 @@ class NonlinearFit(LatentFit):
         notes = [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
         return [heading, criteria, table.rename_axis("Parameters"), "\n".join(notes)]
 
+    @cached_property
+    def _infinite(self) -> dict[str, float]:
+        """Along a ridge, as in a × b, there is no side to run off to."""
+        return dict.fromkeys(super()._infinite, math.nan)
+
     @property
     def _has_spread(self) -> bool:
         return len(self.model.coefficients) < self.model.size
@@ -215,7 +231,7 @@ class NonlinearFit(LatentFit):
     @cached_property
     def _is_regular(self) -> bool:
         with calculating(self.model):
-            has_errors = self.converged and self.estimate.spread is not None
+            has_errors = not self.warnings
             return has_errors and not self.on_boundary and self._surface.top.is_regular
 
     @cached_property
@@ -259,7 +275,7 @@ def _fitted(model: NonlinearModel, method: str, start: Floats | None) -> Nonline
         vars(found)["_surface"] = surface
         if method == "ml":
             return found
-        if found.estimate.spread is None:
+        if found._infinite or found.estimate.spread is None:
             raise InputError(
                 "The data cannot tell some parameters apart, so REML has no integral over them. "
                 "Simplify the model, or try other starts."

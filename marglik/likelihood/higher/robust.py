@@ -98,7 +98,7 @@ class RobustSurface(LinearSurface):
 
     @property
     def runner_up(self) -> float:
-        values = [] if self._is_unimodal else self.maxima.value
+        values = np.zeros(0) if self._is_unimodal else self.maxima.value
         return values[0] - values[1] if len(values) > 1 else math.inf
 
     def rivals(self, free: Floats) -> Floats:
