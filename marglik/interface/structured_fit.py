@@ -29,7 +29,6 @@ from marglik.likelihood.structured import (
     estimate_structured,
     inner_variances,
     satterthwaite,
-    separation_doubts,
 )
 from marglik.models.latent import Latent
 from marglik.models.model import Model
@@ -55,7 +54,13 @@ class StructuredFit(LatentFit, Predicting):
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Self:
         """Fit a model."""
-        return cls(model, estimate_structured(model, settings))
+        fit = cls(model, estimate_structured(model, settings))
+        if fit.method == "reml" and not model.family.continuous and fit._infinite:
+            raise InputError(
+                f"The estimate of {', '.join(fit._infinite)} is infinite, and so is the restricted "
+                "likelihood. Pool levels, or use method='ml'."
+            )
+        return fit
 
     @property
     def method(self) -> str:
@@ -77,8 +82,16 @@ class StructuredFit(LatentFit, Predicting):
 
     @cached_property
     def coef(self) -> "pd.Series[float]":
-        """The fixed effects, by term."""
-        return fit_tables.by_name(self.values.get("coef", ()), self.model.coef_names)
+        """The fixed effects, by term; infinite under separation."""
+        names, values = self.model.coef_names, self.values.get("coef", ())
+        return fit_tables.by_name(map(self._infinite.get, names, values), names)
+
+    @cached_property
+    def values(self) -> Mapping[str, Any]:
+        """The estimate of every parameter, random or not, and of every reported quantity."""
+        with calculating(self._latent):
+            own = self._latent.values_at(self.estimate.state.point)
+            return {**own, **self._latent.report(own)}
 
     @cached_property
     def covariance(self) -> pd.DataFrame:
@@ -117,8 +130,7 @@ class StructuredFit(LatentFit, Predicting):
     def parameters(self) -> pd.DataFrame:
         """The ``estimate`` and ``se`` of every parameter, by the name that ``profile`` takes."""
         table = super().parameters
-        table.iloc[: len(self.coef), 1] = self.se.to_numpy()
-        return table
+        return table.assign(se=np.append(self.se, table["se"].to_numpy()[len(self.coef) :]))
 
     @property
     def sigma(self) -> float:
@@ -208,8 +220,7 @@ class StructuredFit(LatentFit, Predicting):
     def warnings(self) -> tuple[str, ...]:
         """Why some estimates cannot be used as they stand."""
         with calculating(self._latent):
-            own = separation_doubts(self.estimate) or super().warnings
-            return (*own, *integration_doubts(self.estimate))
+            return (*super().warnings, *integration_doubts(self.estimate))
 
     def profile(self, name: str) -> Profile:
         """The profile likelihood of one of ``parameters``. A REML fit is first redone by ML."""
@@ -310,6 +321,13 @@ class StructuredFit(LatentFit, Predicting):
         return self._latent.parameter_places
 
     @cached_property
+    def _jacobian(self) -> Any:
+        if type(self._latent) is not FormulaLatent or self.model.outcome:
+            return super()._jacobian
+        with calculating(self._latent):
+            return self._latent.parameter_slopes(self.estimate.state.point)
+
+    @cached_property
     def _estimates(self) -> dict[str, float]:
         found = {e: float(np.ravel(self.values[name])[j]) for e, (name, j) in self._entries.items()}
         return found | self._bounds_reached
@@ -322,7 +340,8 @@ class StructuredFit(LatentFit, Predicting):
             return {}
         latent, found = self._latent, {}
         entries = latent.entries(point)
-        entries[flat] = [self.estimate.nearest_bound(at) for at in flat.tolist()]
+        is_upper = point[flat] > latent.point_of(latent.layout.start)[flat]
+        entries[flat] = np.where(is_upper, latent.layout.upper[flat], latent.layout.lower[flat])
         with np.errstate(all="ignore"):
             limits = latent.report({n: v[0] for n, v in latent.layout.split(entries[None]).items()})
         for entry, (name, j) in self._entries.items():

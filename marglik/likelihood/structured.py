@@ -19,15 +19,12 @@ from marglik.likelihood.joint.laplace import State
 from marglik.likelihood.level_search import estimate_by_levels
 from marglik.models.model import Model
 from marglik.models.priors import Priors
-from marglik.models.separation import separating_names
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.levels import is_awkward
 from marglik.numerics.arrays import Floats
 
 # Derivatives in the variance parameters are differences over this many standard errors.
 STEP = 1e-4
-# A predictor that no separated fit stops short of, on any link.
-_FAR = 2.5
 # The standard error of the logit of a weakly determined rho, and the further starts that it gets.
 _WEAK, _RHO_STARTS = 0.5, (-1.5, 0.5, 4.0)
 
@@ -75,22 +72,6 @@ def _require_variation(model: Model) -> None:
             f"The fixed effects fit {model.response_name} exactly, so the likelihood has no "
             "maximum. Remove terms, or check that the response varies."
         )
-
-
-def separation_doubts(estimate: JointEstimate) -> list[str]:
-    """A warning if coefficients have run off."""
-    latent = estimate.model
-    assert isinstance(latent, FormulaLatent)
-    model = latent.model
-    if model.outcome or model.family.continuous or not model.coef_names:
-        return []
-    linear = model.design.matrix @ latent.values_at(estimate.state.point)["coef"]
-    is_far = np.abs(linear + model.design.offset).max() > _FAR
-    names = separating_names(model, np.eye(len(model.coef_names))) if is_far else []
-    return [
-        f"Separation: the estimates of {', '.join(names)} are infinite, and those shown are only "
-        "where the search stopped. Sample the posterior, or remove the term."
-    ] * bool(names)
 
 
 def _highest(latent: FormulaLatent, rule: str) -> JointEstimate:

@@ -299,8 +299,13 @@ class _FromFit:
     def _normal(
         self, rows: Model, values: Values, link: Floats, variance: Floats, df: Any
     ) -> dict[str, Floats]:
-        future, request = self._future(rows, values, link, variance), self.job.request
-        return request.limits(future, rows, np.broadcast_to(df, len(link)), rows.family.is_normal)
+        is_lost = np.isnan(variance)  # As under separation.
+        future, request = (
+            self._future(rows, values, link, np.nan_to_num(variance)),
+            self.job.request,
+        )
+        found = request.limits(future, rows, np.broadcast_to(df, len(link)), rows.family.is_normal)
+        return {name: np.where(is_lost, np.nan, column) for name, column in found.items()}
 
     def _drawn(
         self, rows: Model, values: Values, errors: Floats, rng: Generator

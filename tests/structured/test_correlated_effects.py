@@ -166,7 +166,7 @@ def test_fits_with_no_maximum_say_so():
     data = series_data(1)
     with pytest.raises(ml.InputError, match="exactly"):
         ml.fit(ml.Model("I(2 * x + 1) ~ x + ar1(t | g)", data))
-    with pytest.warns(ml.ReliabilityWarning, match="Separation"):
+    with pytest.warns(ml.ReliabilityWarning, match="separation"):
         ml.fit(ml.Model("I(x > 0) ~ x + ar1(t | g)", data, "binomial"))
 
 

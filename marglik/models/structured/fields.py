@@ -208,34 +208,47 @@ class Autoregression(Known):
 
     parameter = "car_rho"
 
+    @property
+    def tie(self) -> Any:
+        """The matrix that rho multiplies."""
+        return self.matrix
+
     @cached_property
     def precision(self) -> logpdf.Precision:
-        return logpdf.Precision([sparse.eye_array(self.matrix.shape[0]), self.matrix])
+        return logpdf.Precision([sparse.eye_array(self.matrix.shape[0]), self.tie])
 
     def weights(self, rho: Any) -> list[Any]:
         return [1.0, -rho]
 
     @cached_property
-    def declaration(self) -> Parameter:
+    def _spectrum(self) -> Floats:
+        """That matrix's eigenvalues; of a large one, only the least and the greatest."""
         if (size := self.matrix.shape[0]) <= _DENSE_SPECTRUM:
-            ends = np.linalg.eigvalsh(self.matrix.toarray())
-        else:
-            from scipy.sparse.linalg import eigsh
+            return np.linalg.eigvalsh(self.tie.toarray())
+        from scipy.sparse.linalg import eigsh
 
-            start = np.random.default_rng(0).random(size)
-            ends = np.sort(eigsh(self.matrix, 2, which="BE", v0=start, tol=1e-7)[0])
-        return Parameter(_EDGE / ends[0], _EDGE / ends[-1], start=0.7 / ends[-1])
+        start = np.random.default_rng(0).random(size)
+        return np.sort(eigsh(self.tie, 2, which="BE", v0=start, tol=1e-7)[0])
+
+    def log_density(self, u: Any, rho: Any) -> Any:
+        if self.matrix.shape[0] > _DENSE_SPECTRUM:
+            return super().log_density(u, rho)
+        terms = np.log1p(-rho * self._spectrum) - u * (u - rho * (self.tie @ u))
+        return 0.5 * (terms.sum() - len(u) * LOG_2PI)
+
+    @property
+    def declaration(self) -> Parameter:
+        least, greatest = self._spectrum[[0, -1]].tolist()
+        return Parameter(_EDGE / least, _EDGE / greatest, start=0.9 / greatest)
 
 
 class Leroux(Autoregression):
     """The precision is (1 - rho) I + rho (D - W), where D has each area's total weight."""
 
-    @cached_property
-    def precision(self) -> logpdf.Precision:
-        identity = sparse.eye_array(self.matrix.shape[0])
-        totals = sparse.diags_array(self.matrix.sum(axis=1))
-        return logpdf.Precision([identity, identity - totals + self.matrix])
+    @property
+    def tie(self) -> Any:
+        return self.matrix + sparse.diags_array(1 - self.matrix.sum(axis=1))
 
-    @cached_property
+    @property
     def declaration(self) -> Parameter:
         return Parameter(0.0, _EDGE, start=0.5)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+from scipy import sparse
 
 from marglik.models.custom import Declaration, Parameter
 from marglik.models.effects import StudentEffects
@@ -21,7 +22,8 @@ from marglik.numerics.arrays import Floats
 
 # Where the standard deviations of effects on a log scale start.
 _LOG_SD = 0.3
-_LEAST_SIGMA = 1e-5
+_STEP = 1e-5
+_LEAST_SIGMA = 2e-4
 
 
 class FormulaLatent(Latent):
@@ -155,6 +157,24 @@ class FormulaLatent(Latent):
             for name, each in self.variables.items()
             for j, entry in enumerate(each.entries)
         }
+
+    def parameter_slopes(self, point: Floats) -> Any:
+        """The sparse Jacobian of those, by differences: tracing takes a third of a small fit."""
+        places = list(self.parameter_places.values())
+        moving = self.places(self.spans.keys() - self.random - self.bases.keys())
+        points = np.tile(point, (2, len(moving), 1))
+        points[:, range(len(moving)), moving] += [[_STEP], [-_STEP]]
+        batch = self.layout.split(self.entries(points.reshape(-1, self.size)))
+        reports = (self.report({n: v[k] for n, v in batch.items()}) for k in range(2 * len(moving)))
+        ends = np.reshape(
+            [[np.ravel(own[n])[j] for n, j in places] for own in reports], (2, -1, len(places))
+        )
+        slopes = np.zeros((len(places), self.size))
+        slopes[:, moving] = (ends[0] - ends[1]).T / (2 * _STEP)
+        for row, (name, j) in zip(slopes, places, strict=True):
+            if name in self.bases:
+                row[self.spans[name]] = self.bases[name][j]
+        return sparse.csr_array(slopes)
 
     def own_coordinate(self, entry: str) -> int | None:
         """The one coordinate that a scalar of ``parameter_places`` is a function of, if any."""

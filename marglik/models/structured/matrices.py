@@ -89,7 +89,7 @@ def _field(
         grouping = replace(grouping, keys=(keys,))
         notes.append(f"{len(others):,} level(s) of {grouping.name} are only in its {kind}.")
     if kind == "neighbours":
-        if matrix.diagonal().any() or matrix.min() < 0 or not matrix.count_nonzero():
+        if matrix.diagonal().any() or (matrix.data < 0).any() or not matrix.data.any():
             raise InputError(f"{what} must join different levels, with positive weights.")
         return grouping, _GRAPHS.get(law, Autoregression)(matrix)
     try:
@@ -108,8 +108,8 @@ def _labelled(given: Any, grouping: Grouping, what: str, is_graph: bool) -> tupl
     """A sparse symmetric matrix and the labels of its rows."""
     try:
         if hasattr(given, "columns"):
-            table = pd.DataFrame({n: np.asarray(given[n]) for n in given.columns})
-            table.index = getattr(given, "index", table.index)
+            is_pandas = isinstance(given, pd.DataFrame)
+            table = given if is_pandas else pd.DataFrame(given.to_dict(as_series=False))
             matrix, labels = _from_table(table, what, is_graph)
         elif isinstance(given, tuple) and len(given) == 2 and np.ndim(given[0]) == 2:
             matrix, labels = sparse.csr_array(given[0], dtype=float), pd.Index(given[1])
@@ -120,15 +120,17 @@ def _labelled(given: Any, grouping: Grouping, what: str, is_graph: bool) -> tupl
             labels = _numbered(matrix.shape[0], grouping, what)
     except InputError:
         raise
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{what} cannot be read: {error}. {_FORMS}") from None
     if matrix.shape != (len(labels),) * 2 or not labels.is_unique:
         raise InputError(f"{what} must be square, with one row for each of its labels. {_FORMS}")
     if not np.isfinite(matrix.data).all():
         raise InputError(f"{what} has a missing or infinite entry; correct it.")
-    if abs(matrix - matrix.T).max() > 1e-6 * abs(matrix).max():
+    if np.abs((skew := matrix - matrix.T).data).max(initial=0) > 1e-6 * np.abs(matrix.data).max(
+        initial=0
+    ):
         raise InputError(f"{what} is not symmetric; make it so, with no scaling of its rows.")
-    return (matrix + matrix.T) / 2, labels
+    return matrix - skew / 2 if skew.nnz else matrix, labels
 
 
 def _numbered(size: int, grouping: Grouping, what: str) -> pd.Index:
@@ -161,11 +163,12 @@ def _places(labels: pd.Index, known: pd.Index) -> Integers | None:
 
 def _from_pairs(table: pd.DataFrame, what: str) -> tuple[Any, pd.Index]:
     """Each pair may be listed once, or both ways round."""
-    if table.isna().any(axis=None):
+    columns = [column.to_numpy() for _, column in table.items()]
+    if any(pd.isna(column).any() for column in columns):
         raise InputError(f"{what} has a missing value; correct or remove its row.")
-    codes, labels = pd.factorize(pd.concat([table.iloc[:, 0], table.iloc[:, 1]]), sort=False)
+    codes, labels = pd.factorize(np.concatenate(columns[:2]))
     low, high = np.sort(codes.reshape(2, -1), axis=0)
-    values = table.iloc[:, 2].to_numpy(float) if table.shape[1] == 3 else np.ones(len(table))
+    values = columns[2].astype(float) if len(columns) == 3 else np.ones(len(table))
     _, first, which = np.unique(low * len(labels) + high, return_index=True, return_inverse=True)
     if (differs := ~np.isclose(values, values[first][which], 1e-6, 0.0)).any():
         pair = " and ".join(map(str, table.to_numpy(object)[differs.argmax(), :2]))
