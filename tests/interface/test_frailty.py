@@ -264,6 +264,31 @@ def test_curves_from_the_h_likelihood_agree_with_the_fit():
     assert draws.simulate(3, seed=1).shape == (3, 300, 2)
 
 
+def test_comparisons_need_the_same_risk_sets():
+    plain, full = (fitted(formula, KIDNEY) for formula in (FRAIL[:-11], FRAIL))
+    test = ml.anova(plain, full)
+    assert test.p_value == pytest.approx(stats.chi2.sf(2 * (full.loglik - plain.loglik), 1) / 2)
+    shifted = fitted("Surv(time, status) ~ I(age + 50) + (1 | id)", KIDNEY, "reml")
+    test = ml.anova(shifted, fitted(FRAIL, KIDNEY, "reml"))
+    assert (test.method, test.table["df"].iloc[1]) == ("ml", 1)
+    for other in (
+        fitted(FRAIL, KIDNEY, ties="efron"),
+        fitted(FRAIL + " + strata(disease)", KIDNEY),
+    ):
+        with pytest.raises(ml.InputError, match="different strata or ties"):
+            ml.anova(plain, other)
+        with pytest.raises(ml.InputError, match="different strata or ties"):
+            ml.bayes_factor(other.model, plain.model)
+
+
+def test_a_flat_prior_on_an_infinite_coefficient_is_refused():
+    model = ml.Model(
+        "Surv(time, status) ~ I(1 - status)", KIDNEY, "cox", priors=ml.Priors(ml.Flat())
+    )
+    with pytest.raises(ml.InputError, match="improper"):
+        ml.sample(model, seed=1)
+
+
 def test_boundaries_aliases_and_infinite_estimates():
     data = KIDNEY.assign(row=range(76), never=1 - KIDNEY.status)
     plain = fitted("Surv(time, status) ~ age", data)

@@ -180,6 +180,15 @@ def test_draws_and_a_bayes_factor_against_quadrature():
     assert_right(result, truth, 1e-4)
 
 
+def test_likelihood_ratios():
+    formulas = "cbind(a, b, c) ~ 1", "cbind(a, b, c) ~ x", MIXED
+    fits = [ml.fit(ml.Model(formula, COUNTS, FAMILIES[0])) for formula in formulas]
+    table = ml.anova(*fits, ml.fit(ml.Model(MIXED, COUNTS, FAMILIES[1]))).table
+    assert table["df"].tolist()[1:] == [2, 3, 1]
+    expected = stats.chi2.sf(2 * table.loglik.diff().to_numpy()[[1, 3]], [2, 1]) * [1, 0.5]
+    assert table.p_value.to_numpy()[[1, 3]] == pytest.approx(expected, rel=1e-6, abs=0)
+
+
 def test_an_empty_cell_is_an_infinite_estimate():
     data = KIDNEY[(KIDNEY.disease != "GN") | (KIDNEY.female == 0)]
     with pytest.warns(ml.ReliabilityWarning, match="rising along GN:female,"):

@@ -1,5 +1,6 @@
 """Cox's model, with or without frailties, on the general engine."""
 
+import copy
 import re
 from dataclasses import replace
 from functools import cached_property, partial
@@ -25,7 +26,7 @@ from marglik.models.model import Model
 from marglik.models.random_terms import Grouping
 from marglik.models.risk_sets import Hazards, RiskSets
 from marglik.models.structured.formula_latent import FormulaLatent
-from marglik.models.structured.outcome import Given
+from marglik.models.structured.outcome import Given, Outcome
 from marglik.models.structured.terms import Effects
 from marglik.models.structured.whole import WholeOutcome
 from marglik.models.traced_joint import TracedJoint
@@ -97,6 +98,27 @@ class Survival(WholeOutcome):
         """Those of a model's response."""
         (start, stop, status), weights = model.response.y.T, model.response.weights
         return RiskSets.of(start, stop, status, weights, self.strata, self.family.ties == "efron")
+
+    def measured(self, design: Design) -> Design:
+        """With the constant that the baseline absorbs."""
+        matrix = np.column_stack([np.ones(len(design.offset)), design.matrix])
+        names, terms = (INTERCEPT, *design.names), (INTERCEPT, *design.terms)
+        return super().measured(replace(design, matrix=matrix, names=names, terms=terms))
+
+    def comparable(self, model: Model) -> Model:
+        other = copy.copy(model)
+        other.design = self.measured(model.design)
+        return other
+
+    def require_alike(self, other: Outcome | None) -> None:
+        if isinstance(other, Survival) and not (
+            other.family == self.family
+            and np.array_equal(pd.factorize(other.strata)[0], pd.factorize(self.strata)[0])
+        ):
+            raise InputError(
+                "Partial likelihoods with different strata or ties are of different data, and do "
+                "not compare. Give the models the same."
+            )
 
     def latent(self, model: Model) -> "SurvivalLatent":
         return SurvivalLatent(model)

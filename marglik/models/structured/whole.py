@@ -1,7 +1,12 @@
 """The outcomes of the families that reshape a model: Cox's, and the multinomial ones."""
 
+import copy
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
+import numpy as np
+
+from marglik.models.design import Design
 from marglik.models.expressions import Expression
 from marglik.models.families import Family
 from marglik.models.families.cox import Cox
@@ -21,6 +26,21 @@ class WholeOutcome(Outcome, ABC):
     @abstractmethod
     def reshape(self, model: Model, frame: Frame) -> None:
         """Finish a model whose priors are not yet assigned."""
+
+    def measured(self, design: Design) -> Design:
+        """A design with its columns' own moments, in place of those that priors are built from."""
+        coded = np.asarray(design.matrix), list(design.names), list(design.terms)
+        return Design.measure(coded, design.offset, np.ones(len(design.offset)))
+
+    def comparable(self, model: Model) -> Model:
+        """The model with designs whose spans can be compared with another's."""
+        other = copy.copy(model)
+        other.design = self.measured(model.design)
+        other.random = tuple(replace(t, design=self.measured(t.design)) for t in model.random)
+        return other
+
+    def require_alike(self, other: Outcome | None) -> None:
+        """Refuse another model's outcome, unless its likelihood is of the same data."""
 
 
 def whole_outcome(family: Family, formula: Formula, ties: str | None) -> WholeOutcome:
