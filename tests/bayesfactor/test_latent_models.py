@@ -16,7 +16,7 @@ QUICK = {"seed": 1, "workers": 1, "draws": 150}
 
 
 @pytest.mark.parametrize(
-    "rule", [Rule(bend=0.35), Rule(nodes=9), Rule(steps=4, bend=0.2), Rule(steps=16, bend=0.1)]
+    "rule", [Rule(bend=0.35), Rule(nodes=9), Rule(steps=12, bend=0.2), Rule(steps=12, turns=2)]
 )
 def test_each_rule_is_unbiased_where_laplace_is_not(rule):
     frame = LatentTarget.of_latent(binomial_model()).frames(np.array([0.5, np.log(4.0)]))

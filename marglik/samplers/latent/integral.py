@@ -23,12 +23,13 @@ from marglik.samplers.proposal import log_sum_exp
 
 #: Nanoseconds, by counts, that one estimate may take.
 MAX_COST = 1e8
-_STEPS, _BENDS = (4, 8, 16, 32, 64, 128, 256, 512), (0.1, 0.2, 0.35, 0.5)
+_PATHS = ((8, 1), (12, 1), (24, 1), (16, 4), (32, 4), (24, 16))
+_BENDS = (0.1, 0.2, 0.35, 0.5)
 _NODES = (25, 49, 97, 193)
 # The variance of the log estimate: the one that is wanted, and the most that can be worked with.
 _WANTED_NOISE, _MOST_NOISE = 0.03, 1.0
 _TRIALS, _TRIAL_PARTICLES, _BATCH = 12, 32, 2**20
-_FRICTION, _GREATEST_FORCE = 0.5, 30.0
+_GREATEST_FORCE = 30.0
 
 
 class Rule(NamedTuple):
@@ -36,6 +37,9 @@ class Rule(NamedTuple):
 
     Attributes
     ----------
+    steps, turns
+        The steps in one period of the normal motion, and the periods. Over a whole one, the work of
+        h's odd terms cancels; new momenta at each let that of the even terms die away.
     bend
         z is sinh(bend × x) / bend of a normal x, which reaches tails that are not normal.
     nodes
@@ -46,6 +50,7 @@ class Rule(NamedTuple):
 
     particles: int = 0
     steps: int = 0
+    turns: int = 1
     bend: float = 0.0
     nodes: int = 0
     noise: float = 0.0
@@ -65,22 +70,24 @@ def log_weights(frame: Frame, rule: Rule, count: int, rng: Generator) -> Floats:
         z, slope = np.sinh(rule.bend * x) / rule.bend, np.cosh(rule.bend * x)
         return z, slope, (np.log(slope) + 0.5 * (x - z) * (x + z)).sum(axis=1)
 
-    x, work = paired(), np.zeros(count)
-    if rule.steps:
-        angle = min(0.7, 1.2 * rule.steps ** (-1 / 3))
-        cosine, sine, kept = math.cos(angle), math.sin(angle), math.exp(-_FRICTION * angle)
-        momentum = paired()
-    for step in range(1, rule.steps + 1):
-        momentum = kept * momentum + math.sqrt(1 - kept**2) * paired()
-        x, momentum = cosine * x + sine * momentum, cosine * momentum - sine * x
+    def force(x: Floats) -> Floats:
         z, slope, _ = bent(x)
-        force = frame.slopes(z)[1]
-        if rule.bend:
-            force = (force - z) * slope + rule.bend**2 * z / slope + x
-        force = np.clip(np.nan_to_num(force), -_GREATEST_FORCE, _GREATEST_FORCE)
-        kick = angle * (0.5 if step == rule.steps else step / rule.steps) * force
-        work += np.vecdot(kick, momentum + 0.5 * kick)
-        momentum = momentum + kick
+        found = frame.slopes(z)[1]
+        found = (found - z) * slope + rule.bend**2 * z / slope + x if rule.bend else found
+        return np.clip(np.nan_to_num(found), -_GREATEST_FORCE, _GREATEST_FORCE)
+
+    x, work, angle = paired(), np.zeros(count), 2 * math.pi / max(rule.steps, 1)
+    cosine, sine, pull = math.cos(angle), math.sin(angle), np.zeros(1)
+    for turn in range(rule.turns if rule.steps else 0):
+        momentum = paired()
+        for step in range(rule.steps + 1):
+            if step:
+                x, momentum = cosine * x + sine * momentum, cosine * momentum - sine * x
+                pull = force(x)
+            share = (turn + step / rule.steps) / rule.turns
+            kick = (angle if 0 < step < rule.steps else 0.5 * angle) * share * pull
+            work += (kick * (momentum + 0.5 * kick)).sum(axis=1)
+            momentum = momentum + kick
     z, _, extra = bent(x)
     return np.fmax(frame.log_weights(z) + extra - work, -1e300)
 
@@ -102,7 +109,7 @@ class Integral:
 
     def _particle_cost(self, rule: Rule) -> float:
         model = self.frames.model
-        return (0.25 + 0.5 * rule.steps) * (model.joint.cost + 100.0 * model.size)
+        return (0.25 + 0.5 * rule.steps * rule.turns) * (model.joint.cost + 100.0 * model.size)
 
     def __call__(self, values: Mapping[str, Floats], count: int) -> Floats:
         coordinates = self.frames.coordinates(self.frames.outer.joined(values, count))
@@ -147,9 +154,9 @@ class Integral:
             return rule._replace(noise=float(np.sort(variances)[_TRIALS // 3 : -1].mean()))
 
         def price(rule: Rule) -> float:
-            return math.log(math.expm1(min(rule.noise, 500.0)) + 1e-9) + math.log(
-                self._particle_cost(rule)
-            )
+            """Of an estimate with the noise that is wanted."""
+            pairs = max(math.expm1(min(rule.noise, 500.0)) / _WANTED_NOISE, 1.0)
+            return 2 * pairs * self._particle_cost(rule)
 
         best = tried(Rule())
         for nodes in _NODES if frames.are_independent else ():
@@ -163,12 +170,14 @@ class Integral:
             if bent.noise > max(best.noise, 0.02):
                 break
             best = bent
-        for count in () if best.nodes else _STEPS:
-            rule = best._replace(steps=count)
-            if best.noise < 0.5 or 2 * self._particle_cost(rule) > MAX_COST:
+        for count, turns in () if best.nodes else _PATHS:
+            rule = best._replace(steps=count, turns=turns)
+            if (
+                2 * self._particle_cost(rule) > min(price(best), MAX_COST)
+                or price(best) < frames.cost
+            ):
                 break
-            rule = tried(rule)
-            best = rule if rule.noise < best.noise - 2 else min(best, rule, key=price)
+            best = min(best, tried(rule), key=price)
         variance, each = math.expm1(min(best.noise, 500.0)), 2 * self._particle_cost(best)
         pairs = max(min(variance / _WANTED_NOISE, MAX_COST / each), frames.cost / each / 2, 1)
         if variance / pairs > _MOST_NOISE:
