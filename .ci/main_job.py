@@ -19,4 +19,5 @@ assert abs(json.loads(subprocess.check_output(command))["bf01"] - 3.1074) < 0.01
 
 model = ml.Model(formula, data, "binomial", "probit")
 assert az.summary(ml.sample(model, seed=1))["r_hat"].max() < 1.01
-ml.bayes_factor(model, "ped = 0", seed=1).plot().savefig("bf.png")
+ml.save(ml.bayes_factor(model, "ped = 0", seed=1), "bf.nc")
+ml.load("bf.nc").plot().savefig("bf.png")
