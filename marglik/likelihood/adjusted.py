@@ -141,16 +141,17 @@ def sweep(h: HLikelihood, mode: Mode, direct: Direct, inverse: Floats, whole: bo
     if not h.conditional.quadratic:
         # The weights move with the mode, and the mode with the parameters.
         eta = eta + 0.5 * leverage * rows.third
+        del leverage
         for_effects = h.structure.transposed_times(curvature.entries, eta[None])[0]
         for_effects += direct.effects + 0.5 * variance * density.third
         for_coef = h.x @ eta if mode.joint else None
         moving = mode.observed or curvature
         adjoint, coef_adjoint = moving.solve(for_effects, for_coef)
         move = curvature.predictor(adjoint, coef_adjoint if mode.joint else None)
-        eta -= moving.weights * move
         h.structure.add_products(rows.score, adjoint, entries)
         if dispersion is not None:
             dispersion += move * rows.score_rate
+        eta -= np.multiply(move, moving.weights, out=move)
         if h.conjugate:
             scale = scale + adjoint * density.score_rate - 0.5 * variance * density.weight_rate
         if mode.last_step is not None:

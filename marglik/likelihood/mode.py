@@ -171,6 +171,10 @@ def find_mode(
         try:
             if not len(near.eta):
                 return search.climb(u, search.predictor(u), tolerance)
+            is_own = near.curvature.h is h and near.observed is None
+            if is_own and np.array_equal(search.parameters, near.parameters):
+                search.entries = near.curvature.entries
+                return search.climb(u, near.eta, tolerance, near.rows)
             return search.climb(*search.extrapolate(near.u, near.eta, near.rows), tolerance)
         except np.linalg.LinAlgError:
             search, u = _Search(h, parameters, joint), np.zeros(h.structure.size)
@@ -189,8 +193,10 @@ class _Search:
         eta += combine(self.parameters[self.h.coef], self.h.x)
         return eta
 
-    def evaluate(self, u: Floats, eta: Floats) -> tuple[RowTerms, Density, float]:
-        rows = self.h.conditional.terms(eta, self.log_dispersion)
+    def evaluate(
+        self, u: Floats, eta: Floats, known: RowTerms | None = None
+    ) -> tuple[RowTerms, Density, float]:
+        rows = known or self.h.conditional.terms(eta, self.log_dispersion)
         density = self.h.density(u, self.parameters)
         return rows, density, float(np.add.reduce(rows.value) + np.add.reduce(density.value))
 
@@ -240,8 +246,10 @@ class _Search:
         u = u + step
         return u, self.predictor(u)
 
-    def climb(self, u: Floats, eta: Floats, tolerance: float) -> Mode:
-        rows, density, value = self.evaluate(u, eta)
+    def climb(
+        self, u: Floats, eta: Floats, tolerance: float, known: RowTerms | None = None
+    ) -> Mode:
+        rows, density, value = self.evaluate(u, eta, known)
         previous_gain, reach, unit = math.inf, _LONGEST_STEP, self.h.unit(self.parameters)
         for _ in range(_MOST_STEPS):
             if not math.isfinite(value):

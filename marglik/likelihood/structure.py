@@ -129,9 +129,9 @@ class Structure:
         if isinstance(values, Tall):
             # The map is applied to the stored columns' totals, so no whitened row is formed.
             def total(j: int) -> Floats:
-                column = values.stored[:, j]
+                column = values.stored.arrays[j]
                 column = column if values.center is None else column - values.center[j]
-                return self.transposed_times(entries, np.ascontiguousarray(column)[None])[0]
+                return self.transposed_times(entries, column[None])[0]
 
             product = values.transform.T @ shared(total, range(len(values.transform)))
             if values.center is not None:

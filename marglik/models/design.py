@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
-from typing import Self
+from itertools import chain, product
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from marglik.models.columns import Values, as_factor
 from marglik.models.expressions import Expression
 from marglik.models.formula import INTERCEPT, Term, term_label
 from marglik.numerics.arrays import Flags, Floats, Integers
+from marglik.numerics.scattered import Scattered
 from marglik.numerics.tall import Tall, is_tall
 
 MAX_COLUMNS = 5_000
@@ -23,12 +24,19 @@ MAX_CELLS = 1_000_000_000
 _QR_ROWS = 8192
 # So few columns are worth storing however long; and means within so many spreads lose no digits.
 _FEW_COLUMNS, _FAR = 6, 100.0
+_MANY_CELLS = 2**23
+
+# The name, values and (for a factor) level of one column of a variable.
+type Part = tuple[str, np.ndarray, int | None]
 
 
 def code_terms(
-    terms: Sequence[Term], values: Mapping[Expression, Values], rows: int
+    terms: Sequence[Term], values: Mapping[Expression, Values], rows: int, borrow: bool = False
 ) -> tuple[Floats, list[str], list[str]]:
-    """The matrix of ``terms`` with treatment contrasts, and each column's name and term."""
+    """The matrix of ``terms`` with treatment contrasts, and each column's name and term.
+
+    If it may ``borrow``, a very large one reads the variables that are read-only where they lie.
+    """
     plans = _plans(terms, values)
     widths = [math.prod(map(len, plan)) for plan in plans]
     if sum(widths) > MAX_COLUMNS or sum(widths) * rows > MAX_CELLS:
@@ -37,14 +45,16 @@ def code_terms(
             f"them from {term_label(terms[int(np.argmax(widths))])}; the limits are "
             f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells. Is an identifier used as a factor?"
         )
-    matrix = np.ones((rows, sum(widths)), order="F")
-    names: list[str] = []
-    for plan in plans:
-        for reversed_choice in product(*reversed(plan)):
-            chosen = reversed_choice[::-1]
-            for _, column, level in chosen:
-                matrix[:, len(names)] *= column if level is None else column == level
-            names.append(":".join(name for name, _, _ in chosen) or INTERCEPT)
+    choices = [chosen[::-1] for plan in plans for chosen in product(*reversed(plan))]
+    names = [":".join(name for name, _, _ in chosen) or INTERCEPT for chosen in choices]
+    matrix: Any
+    if borrow and is_tall(rows) and len(names) > _FEW_COLUMNS and rows * len(names) >= _MANY_CELLS:
+        columns = (_lent(chosen) or [_product(chosen, np.ones(rows))] for chosen in choices)
+        matrix = Tall(Scattered(chain(*columns), rows), np.eye(len(names)))
+    else:
+        matrix = np.ones((rows, len(names)), order="F")
+        for column, chosen in zip(matrix.T, choices, strict=True):
+            _product(chosen, column)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise InputError(f"Two coefficients would be named {twice!r}; rename a column or level.")
@@ -52,14 +62,24 @@ def code_terms(
     return matrix, names, owners
 
 
+def _product(factors: Sequence[Part], out: Floats) -> Floats:
+    for _, column, level in factors:
+        out *= column if level is None else column == level
+    return out
+
+
+def _lent(factors: Sequence[Part]) -> list[Floats]:
+    """The one factor, if it is numbers that nobody can change."""
+    is_one = len(factors) == 1 and factors[0][2] is None
+    return [column for _, column, _ in factors if is_one and not column.flags.writeable]
+
+
 def count_columns(terms: Sequence[Term], values: Mapping[Expression, Values]) -> int:
     """The width of the matrix of ``terms``, without making it."""
     return sum(math.prod(map(len, plan)) for plan in _plans(terms, values))
 
 
-def _plans(
-    terms: Sequence[Term], values: Mapping[Expression, Values]
-) -> list[list[list[tuple[str, np.ndarray, int | None]]]]:
+def _plans(terms: Sequence[Term], values: Mapping[Expression, Values]) -> list[list[list[Part]]]:
     return [
         [_parts(variable, values[variable], full) for variable, full in coding]
         for coding in _codings(terms, values)
@@ -98,9 +118,7 @@ def _codings(
     return codings
 
 
-def _parts(
-    variable: Expression, values: Values, full: bool
-) -> list[tuple[str, np.ndarray, int | None]]:
+def _parts(variable: Expression, values: Values, full: bool) -> list[Part]:
     """Name, values and (for a factor) level of each column that one variable gives."""
     if is_factor(values):
         factor = as_factor(values)
@@ -148,7 +166,7 @@ class Design:
     Attributes
     ----------
     matrix
-        An array; or, for most of the columns of a very long one, a ``Tall`` that stands in for it.
+        An array; or, if it is very long, perhaps a ``Tall`` that stands in for it.
     names, terms
         Each column's name, and the term that it belongs to.
     mean, spread
@@ -179,7 +197,8 @@ class Design:
     def select(self, columns: Sequence[int] | Integers) -> Self:
         """The design with only these columns."""
         kept = np.asarray(columns, dtype=int)
-        if is_tall(len(self.matrix)) and 2 * len(kept) > len(self.names):
+        is_most = is_tall(len(self.matrix)) and 2 * len(kept) > len(self.names)
+        if is_most or (isinstance(self.matrix, Tall) and len(kept) > _FEW_COLUMNS):
             matrix = Tall.of(self.matrix, np.eye(len(self.names))[:, kept])
         else:
             matrix = self.matrix[:, kept]

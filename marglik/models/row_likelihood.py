@@ -13,10 +13,11 @@ from numba import types
 from marglik.models.design import triangular_root
 from marglik.models.families import Family, Gaussian, Rows
 from marglik.models.model import Model
-from marglik.numerics.arrays import Floats
+from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.jit import by_address, inline, jit
 from marglik.numerics.native import call
-from marglik.numerics.tall import is_tall
+from marglik.numerics.scattered import Scattered
+from marglik.numerics.tall import Tall, beside, is_tall
 
 BLOCK_ROWS = 288
 _BATCH = 48
@@ -155,7 +156,7 @@ class Likelihood:
         self.rows = self.family.rows(response)
         if isinstance(self.family, Gaussian):
             # Least squares depends on the data only through the triangular factor of [X y].
-            stacked = np.column_stack([design.matrix, response.y - design.offset])
+            stacked = beside(design.matrix, response.y - design.offset)
             root = triangular_root(stacked, response.weights)
             ones = np.ones(len(root))
             self.matrix, self.offset = root[:, :-1], 0 * ones
@@ -166,7 +167,22 @@ class Likelihood:
 
     def __getstate__(self) -> dict[str, Any]:
         """Addresses mean nothing in another process."""
-        return {key: value for key, value in vars(self).items() if key != "compiled"}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("compiled", "in_place")
+        }
+
+    @cached_property
+    def in_place(self) -> tuple[Floats, Scattered, Scattered, Integers]:
+        """The map of the stored columns; those and any offset; the outcomes; and their source.
+
+        The source is empty if each row is its own.
+        """
+        whole, rows, count = Tall.of(self.matrix, np.eye(self.coefs)), self.rows, len(self.offset)
+        offset = [self.offset] * bool(self.offset.any() or not self.coefs)
+        is_own = np.array_equal(rows.source, np.arange(count))
+        columns = Scattered([*whole.stored.arrays, *offset], count)
+        source = np.ascontiguousarray(rows.source[: 0 if is_own else None])
+        return whole.transform, columns, Scattered(rows[1:], len(rows.y)), source
 
     def _blocks(self) -> tuple[Floats, Floats]:
         rows = self.rows

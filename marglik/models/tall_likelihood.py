@@ -1,55 +1,52 @@
 """The log likelihood of very many rows: read from the design where it lies, on all threads."""
 
-from typing import Any
-
 import numpy as np
 
 from marglik.models.row_likelihood import BLOCK_ROWS, CompiledRows, Likelihood, log_likelihood
 from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.jit import jit
-from marglik.numerics.tall import Tall
+from marglik.numerics.scattered import copy_rows, floats_at
 from marglik.numerics.threads import shared, spans
 
 # A thread's turn is a shard. There are at most this many, and none has fewer blocks than this.
-_MOST_SHARDS, _LEAST_BLOCKS = 512, 32
+_MOST_SHARDS, _LEAST_BLOCKS = 512, 64
 _BLOCKS_AT_ONCE = 4
 
 
 @jit
 def _add_shard(
     loops: CompiledRows,
-    columns: Floats,
-    offset: Floats,
-    rows: tuple[Integers, Floats, Floats, Floats],
+    columns: Integers,
+    outcomes: Integers,
+    source: Integers,
+    span: tuple[int, int],
     parameters: Floats,
     values: Floats,
     slopes: Floats,
 ) -> None:
-    """Lay out a few blocks of ``rows`` at a time, and pass them to ``log_likelihood``."""
-    source, y, trials, weights = rows
-    design = np.empty((_BLOCKS_AT_ONCE, len(columns) + 1, BLOCK_ROWS))
-    outcomes = np.empty((_BLOCKS_AT_ONCE, 3, BLOCK_ROWS))
-    data = CompiledRows(design, outcomes, *loops[2:])
-    for start in range(0, len(y), _BLOCKS_AT_ONCE * BLOCK_ROWS):
+    """Lay out a few blocks of rows at a time, and pass them to ``log_likelihood``.
+
+    ``columns`` and ``outcomes`` are addresses. ``source`` is empty if row i is data row i.
+    """
+    design = np.empty((_BLOCKS_AT_ONCE, len(columns), BLOCK_ROWS))
+    responses, end = np.empty((_BLOCKS_AT_ONCE, 3, BLOCK_ROWS)), span[1]
+    data = CompiledRows(design, responses, *loops[2:])
+    for start in range(span[0], end, _BLOCKS_AT_ONCE * BLOCK_ROWS):
         for block in range(_BLOCKS_AT_ONCE):
             first = start + block * BLOCK_ROWS
-            is_run = first + BLOCK_ROWS <= len(y)
+            if first + BLOCK_ROWS <= end and not len(source):
+                copy_rows(columns, first, design[block])
+                copy_rows(outcomes, first, responses[block])
+                continue
             for i in range(BLOCK_ROWS):
                 # Padding repeats the last row, with no weight.
-                row = min(first + i, len(y) - 1)
-                outcomes[block, 0, i], outcomes[block, 1, i] = y[row], trials[row]
-                outcomes[block, 2, i] = weights[row] if row == first + i else 0.0
-                design[block, -1, i] = offset[source[row]]
-                is_run = is_run and source[row] == source[first] + i
-            for j in range(len(columns)):
-                column, out = columns[j], design[block, j]
-                if is_run:
-                    run = column[source[first] :]
-                    for i in range(BLOCK_ROWS):
-                        out[i] = run[i]
-                else:
-                    for i in range(BLOCK_ROWS):
-                        out[i] = column[source[min(first + i, len(y) - 1)]]
+                row = min(first + i, end - 1)
+                at = source[row] if len(source) else row
+                for j in range(len(columns)):
+                    design[block, j, i] = floats_at(columns[j])[at]
+                for j in range(3):
+                    responses[block, j, i] = floats_at(outcomes[j])[row]
+                responses[block, 2, i] *= row == first + i
         log_likelihood(data, parameters, values, slopes)
 
 
@@ -57,11 +54,10 @@ def add_log_likelihood(
     likelihood: Likelihood, parameters: Floats, values: Floats, slopes: Floats
 ) -> None:
     """As ``log_likelihood``. Shards are summed in order, whichever threads took them."""
-    matrix, coefs, rows = likelihood.matrix, likelihood.coefs, likelihood.rows
-    whole = matrix if isinstance(matrix, Tall) else Tall(matrix, np.eye(coefs))
-    columns = np.ascontiguousarray(whole.stored.T)
-    points = np.hstack([parameters[:, :coefs] @ whole.transform.T, parameters[:, coefs:]])
-    once = likelihood.compiled._replace(coefs=len(columns))
+    coefs, rows = likelihood.coefs, likelihood.rows
+    transform, columns, outcomes, source = likelihood.in_place
+    points = np.hstack([parameters[:, :coefs] @ transform.T, parameters[:, coefs:]])
+    once = likelihood.compiled._replace(coefs=len(transform))
     loops = once._replace(shapes=np.zeros((3, 0)), constant=0.0)
 
     def shard(span: slice | None) -> tuple[Floats, Floats]:
@@ -69,8 +65,8 @@ def add_log_likelihood(
         if span is None:  # The terms that are free of eta.
             log_likelihood(once, points, *own)
         else:
-            part: Any = tuple(np.ascontiguousarray(array[span]) for array in rows)
-            _add_shard(loops, columns, likelihood.offset, part, points, *own)
+            ends = span.start, span.stop
+            _add_shard(loops, columns.addresses, outcomes.addresses, source, ends, points, *own)
         return own
 
     step = BLOCK_ROWS * _BLOCKS_AT_ONCE
@@ -78,5 +74,5 @@ def add_log_likelihood(
     sums, gradients = zip(*shared(shard, [None, *spans(len(rows.y), size)]), strict=True)
     values += np.sum(sums, axis=0)
     gradient = np.sum(gradients, axis=0)
-    slopes[:, :coefs] += gradient[:, : len(columns)] @ whole.transform
-    slopes[:, coefs:] += gradient[:, len(columns) :]
+    slopes[:, :coefs] += gradient[:, : len(transform)] @ transform
+    slopes[:, coefs:] += gradient[:, len(transform) :]

@@ -1,5 +1,7 @@
 """Very many rows are read in place and on threads; that changes no answer."""
 
+import copy
+import pickle
 import threading
 import tracemalloc
 
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import marglik as ml
+from marglik.models import design
 from marglik.numerics import tall
 from marglik.numerics.threads import Team, shared
 from marglik.samplers.target import Target
@@ -35,6 +38,7 @@ def simulated(rows, columns=8):
 
 @pytest.fixture
 def be_tall(monkeypatch):
+    monkeypatch.setattr(design, "_MANY_CELLS", 0)
     return lambda: monkeypatch.setattr(tall, "MANY_ROWS", 100)
 
 
@@ -43,7 +47,10 @@ def be_tall(monkeypatch):
 def test_a_tall_matrix_acts_as_its_array(rows, columns, centred, seed):
     rng = np.random.default_rng(seed)
     stored, transform = rng.normal(size=(rows, 150)), rng.normal(size=(150, columns))
-    lazy, array = tall.Tall(stored, transform, stored[0] if centred else None), stored @ transform
+    lazy, array = (
+        tall.Tall.of(stored, transform, stored[0] if centred else None),
+        stored @ transform,
+    )
     short, long, some = rng.normal(size=columns), rng.normal(size=(2, rows)), [0, rows - 1]
     for use in (
         lambda m: m @ short,
@@ -122,9 +129,12 @@ def test_a_model_keeps_its_data_when_the_frame_changes(be_tall):
     be_tall()
     terms, frame = simulated(500)
     model = ml.Model(f"y ~ {terms}", frame, "binomial", "probit")
-    before = frame["x0"].to_numpy().copy()
+    before = frame[["x0", "x2"]].to_numpy().copy()
     frame.loc[:, "x0"] = 0.0
-    np.testing.assert_array_equal(model.coding.columns["x0"], before)
+    frame.iloc[3, 2] = 9.0
+    for kept in (model, pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        np.testing.assert_array_equal(kept.coding.columns["x0"], before[:, 0])
+        np.testing.assert_array_equal(kept.design.matrix[:, [1, 3]], before)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -141,7 +151,8 @@ def test_memory_is_within_three_designs(grouped, be_tall, monkeypatch):
     run(terms, frame)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < (3 if grouped else 2) * 8 * 20 * len(frame)
+    is_lent = int(pd.__version__.split(".")[0]) >= 3  # Then the frame is one of the three.
+    assert peak < (3 - is_lent) * 8 * 20 * len(frame)
 
 
 def test_tasks_on_a_busy_team_share_without_waiting_or_adding_threads():
