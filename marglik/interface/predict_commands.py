@@ -189,7 +189,10 @@ def predict(
     rows = None if new is None else file.read(new)
     if is_saved:
         if not isinstance(source := load(data), Fit | StructuredFit | MassPointFit | Draws):
-            raise InputError(f"{data} holds no fit or draws with a model, so it cannot predict.")
+            raise InputError(
+                f"{data} holds a {type(source).__name__}, and this command needs the fit or the "
+                "draws of a formula model. In Python, marglik.load opens it."
+            )
     else:
         built = model.build(str(formula), file.read(data), priors=priors.build())
         source = estimation.run(built, priors != _PRIORS)
