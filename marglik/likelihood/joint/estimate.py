@@ -61,6 +61,8 @@ class JointEstimate:
         """The bound that a coordinate on the boundary has run to, which may be infinite."""
         layout, search = self.model.layout, self.search
         (side,) = search.outward(self.state, self.summit.information)[search.free == coordinate]
+        moved = self.state.point[coordinate] - self.model.point_of(layout.start)[coordinate]
+        side = moved if abs(moved) > 6 else side  # So far out, the slope may be only rounding.
         is_upper = (side or self.state.point[coordinate]) > 0
         return float((layout.upper if is_upper else layout.lower)[coordinate])
 
