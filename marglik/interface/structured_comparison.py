@@ -8,6 +8,7 @@ from marglik.interface.fit_results import Fit
 from marglik.interface.structured_fit import StructuredFit
 from marglik.likelihood.comparison import check_same_rows, same_fixed
 from marglik.likelihood.estimation import Settings
+from marglik.models.structured.whole import WholeOutcome
 
 
 def comparable_fits(fits: Sequence[Fit | StructuredFit]) -> tuple[list[StructuredFit], list[str]]:
@@ -15,6 +16,8 @@ def comparable_fits(fits: Sequence[Fit | StructuredFit]) -> tuple[list[Structure
     first, notes = fits[0].model, []
     for fit in fits:
         check_same_rows(first, fit.model)
+        if isinstance(first.outcome, WholeOutcome):
+            first.outcome.require_alike(fit.model.outcome)
         if isinstance(fit, Fit) and fit.estimate.settings.overdispersion:
             raise InputError("A fit with overdispersion= compares only with plain fits; drop it.")
     methods = {fit.method for fit in fits}

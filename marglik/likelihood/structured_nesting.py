@@ -10,6 +10,7 @@ from marglik.models.effects import StudentEffects
 from marglik.models.model import Model
 from marglik.models.random_terms import RandomTerm, intercept_design
 from marglik.models.structured.fields import Known, Series
+from marglik.models.structured.whole import WholeOutcome
 from marglik.numerics.arrays import Floats
 
 
@@ -22,7 +23,10 @@ class Within(NamedTuple):
 
 def within(one: Model, other: Model) -> Within | None:
     """None unless the first is a case of the second."""
-    is_limit = (one.family.name, other.family.name) in LIMITS
+    if isinstance(one.outcome, WholeOutcome) and isinstance(other.outcome, WholeOutcome):
+        one, other = one.outcome.comparable(one), other.outcome.comparable(other)
+    names = one.family.name, other.family.name
+    is_limit = names in LIMITS or names == ("multinomial", "dirichlet_multinomial")
     if one.family.link != other.family.link or not (
         one.family.name == other.family.name or is_limit
     ):
