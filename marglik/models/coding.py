@@ -17,7 +17,7 @@ from marglik.models.expressions import Expression, Functions
 from marglik.models.formula import Formula, Side
 from marglik.models.frame import Frame
 from marglik.numerics.arrays import Integers
-from marglik.numerics.tall import is_tall
+from marglik.numerics.tall import Tall, is_tall
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,8 +181,12 @@ def _spell(label: object) -> str:
 
 def _own(name: str, column: pd.Series, design: Design) -> pd.Series:
     """A copy that the user cannot change; a long design serves for the columns that it holds."""
-    if is_tall(len(column)) and column.dtype == float and name in design.names:
-        held = design.matrix[:, design.names.index(name)]
-        if np.array_equal(held, column):
+    if is_tall(len(column)) and column.dtype == float:
+        arrays = Tall.of(design.matrix, np.eye(len(design.names))).stored.arrays
+        if any(np.may_share_memory(array, column.to_numpy()) for array in arrays):
+            # While this view lives, pandas copies the user's column before any change to it.
+            return column.copy(deep=False)
+        held = dict(zip(design.names, arrays, strict=True)).get(name)
+        if held is not None and np.array_equal(held, column):
             return pd.Series(held, column.index, name=column.name, copy=False)
     return column.copy()

@@ -169,7 +169,7 @@ class Model:
         self.dispersion: Design | None = None
         with single_threaded_blas():
             given_offset = frame.extras.get("offset", 0.0)
-            self.design = _design(parsed.terms, parsed.offsets, given_offset, frame, sizes)
+            self.design = _design(parsed.terms, parsed.offsets, given_offset, frame, sizes, True)
             self.assignments = assign_priors(self.priors, self.design, self.family)
             #: How the table became these arrays, so that new rows can be treated alike.
             self.coding = Coding.of(
@@ -431,8 +431,9 @@ def _design(
     given_offset: Floats | float,
     frame: Frame,
     sizes: Floats,
+    borrow: bool = False,
 ) -> Design:
     offset = np.zeros(len(sizes)) + given_offset
     for variable in offsets:
         offset += frame.numbers(variable)
-    return Design.measure(code_terms(terms, frame.values, len(sizes)), offset, sizes)
+    return Design.measure(code_terms(terms, frame.values, len(sizes), borrow), offset, sizes)
