@@ -19,6 +19,7 @@ from marglik.models.priors import LogScaleDensity
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.incomplete import Incomplete
 from marglik.models.structured.prior import FormulaPrior
+from marglik.models.structured.whole import WholeOutcome
 from marglik.numerics.arrays import Floats
 from marglik.samplers.latent.target import LatentTarget, Prior
 from marglik.samplers.runner import Runner
@@ -138,6 +139,8 @@ def require_same_gaps(first: Model, second: Model) -> None:
             return np.zeros((3, len(model.rows)))
         return np.array(own.kinds(model)) * [[1.0 + bool(own.odds)], [1.0], [1.0]]
 
+    if isinstance(first.outcome, WholeOutcome):
+        first.outcome.require_alike(second.outcome)
     if not np.array_equal(gaps(first), gaps(second)):
         raise InputError(
             "The models differ in which responses are censored or missing, or in whether that is "

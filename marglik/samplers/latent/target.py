@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from marglik.errors import InputError
-from marglik.likelihood.joint.estimate import calculating
+from marglik.likelihood.joint.estimate import JointEstimate, calculating
 from marglik.models.latent import Latent
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.numerics.arrays import Floats, Integers
@@ -61,6 +61,12 @@ class LatentTarget(CustomTarget):
                 raise InputError(
                     f"The posterior of {outer.layout.names[flat.argmax()]} does not die away "
                     "towards its bound, so it is improper or nearly so. Give it a proper prior."
+                )
+            is_flat = isinstance(model, FormulaLatent) and model.prior.joints[0].flat
+            if is_flat and len(JointEstimate(model, criterion.search(), summit).runaway):
+                raise InputError(
+                    "The posterior is improper: the data are separated where the prior is flat. "
+                    "Give the coefficients a proper prior, such as Normal(0, 2.5), or the default."
                 )
             return cls.of(outer.layout, Integral(Frames.about(criterion, summit)), prior)
 
