@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import marglik as ml
 
-ROWS, REPLICATES = 3, 100
+ROWS, REPLICATES = 3, 80
 DESIGNS = [(5, 0.3), (5, 1.5), (20, 0.3), (20, 1.5)]
 RULES = ("reml", "adjusted")
 
@@ -29,7 +29,7 @@ def covered(groups: int, tau: float, seed: int) -> dict[tuple[str, str], float]:
     y = rng.normal(truth["u"], 1, (ROWS, groups))
     model = ml.LatentModel(log_density, parameters, {"y": y}, random=["u", "mu"])
     for rule in RULES:
-        draws = ml.sample(model, 600, 1, target="h-likelihood", theta=rule, seed=seed, workers=1)
+        draws = ml.sample(model, 400, 1, target="h-likelihood", theta=rule, seed=seed, workers=1)
         for name, value in truth.items():
             lower, upper = np.quantile(draws.posterior[name][0], [0.025, 0.975], axis=0)
             found[name, rule] = np.mean((lower < value) & (value < upper))

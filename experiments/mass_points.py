@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import marglik as ml
 
-GROUPS, ROWS, SLOPE, REPLICATES = 80, 4, 0.5, 150
+GROUPS, ROWS, SLOPE, REPLICATES = 80, 4, 0.5, 60
 LAWS = {
     "normal": lambda rng: rng.normal(size=GROUPS),
     "skewed": lambda rng: rng.exponential(size=GROUPS) - 1,

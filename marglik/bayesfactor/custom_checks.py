@@ -70,7 +70,7 @@ def _flat_together(raw: CustomTarget, typical: Floats) -> Integers:
     """The entries of the prior's flattest direction, if it is level far along it."""
     center, steps = typical[0], np.diag(typical.std(axis=0))
     single = raw.log_prior(np.vstack([center + steps, center]))
-    bend = np.array([raw.log_prior(center + step + steps) for step in steps])
+    bend = np.reshape([raw.log_prior(center + step + steps) for step in steps], steps.shape)
     bend -= single[:-1] + single[:-1, None] - single[-1]
     if not (bend.size and np.isfinite(bend).all()):
         return np.zeros(0, np.int64)

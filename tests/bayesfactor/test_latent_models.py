@@ -35,6 +35,17 @@ def test_a_zero_variance_of_ones_own_model():
     assert_right(result, np.log(null) - truth()[0], 1e-3)
 
 
+def test_a_null_that_leaves_no_parameter():
+    """Bayarri's example, in which y has the density θ / (θ + y)²."""
+    density = lambda rate, u: logpdf.gamma(u, 1.0, rate) + logpdf.gamma(2.0, 1.0, u)  # noqa: E731
+    parameters = {"rate": (0, None), "u": (0, None)}
+    model = ml.LatentModel(density, parameters, random="u", log_prior=lambda rate: -rate)
+    whole = integrate.quad(lambda rate: np.exp(-rate) * rate / (rate + 2) ** 2, 0, np.inf)[0]
+    assert_right(ml.bayes_factor(model, "rate = 1", **QUICK), np.log(1 / 9 / whole), 0.0)
+    lone = ml.LatentModel(lambda u: density(1.0, u), {"u": (0, None)}, random="u")
+    assert_right(ml.evidence(lone, seed=1), np.log(1 / 9), 0.0, "log_evidence")
+
+
 def test_the_reported_error_covers_with_a_noisy_likelihood():
     counts, effects = np.array([0.0, 7.0]), np.linspace(-9, 9, 181)
 

@@ -103,6 +103,19 @@ def test_the_adjusted_variance_is_the_same_however_it_is_written(name, form, ran
     assert [sd, own["sigma"]] == pytest.approx(list(rows.values()), rel=2e-3)
 
 
+@pytest.mark.parametrize("groups", [2, 3, 4])
+def test_the_adjustment_is_weakened_for_few_groups_as_in_a_formula(groups):
+    y = np.random.default_rng(0).normal(size=(3, groups)) + np.arange(groups)
+    own = ml.LatentModel(
+        lambda mu, tau, s, u: logpdf.normal(u, mu, tau).sum() + logpdf.normal(y, u, s).sum(),
+        {"mu": None, "tau": POSITIVE, "s": POSITIVE, "u": ml.Parameter(shape=groups)},
+        random="u",
+    )
+    formula = ml.Model("y ~ (1 | g)", {"y": y.ravel(), "g": np.tile(range(groups), 3)})
+    ours, theirs = (list(fixed(h_draws(m, theta="adjusted-reml")).values()) for m in (own, formula))
+    assert ours == pytest.approx(theirs, rel=0.02)
+
+
 def test_the_default_holds_only_the_variance_of_the_effects():
     tree = h_draws(one_way("dyestuff2", "log"))
     assert list(fixed(tree)) == ["a"]

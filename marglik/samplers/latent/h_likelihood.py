@@ -27,6 +27,8 @@ from marglik.samplers.mixed.h_likelihood import RULES
 
 # A plateau this far under the maximum is out of any chain's reach.
 _DEEP = 25.0
+# With this much information in the log of each variance, a maximum is surely one.
+_SHARP = 10.0
 # The adjustment is weakened as for three, two and one spare levels.
 _POWERS = (*map(adjustment_power, (3, 2, 1)), 0.2)
 _POSTERIOR = "Sample the posterior, which proper priors make proper."
@@ -130,7 +132,7 @@ class _Roles:
         lift, start = self.lift.times(power * self.variances), point[places]
         tilt = np.zeros(len(places))
         with suppress(EstimationError, np.linalg.LinAlgError):
-            for _ in range(8):
+            for _ in range(60):
                 criterion = Weighted(self.model, replace(lift, slopes=lift.slopes + tilt))
                 summit = criterion.summit(point)
                 point = summit.state.point
@@ -138,10 +140,14 @@ class _Roles:
                 if not summit.converged or ran > EDGE - 4:
                     return None
                 before, tilt = tilt, self._restriction(summit)
-                if np.abs(tilt - before).max(initial=0) < 0.002:
-                    break
-            return summit
+                if np.abs(tilt - before).max(initial=0) < 1e-4:
+                    return summit
         return None
+
+    def is_bounded(self, summit: Summit, power: float) -> bool:
+        """Whether the criterion falls away beyond that maximum, so a greater power has one."""
+        is_sharp = (summit.information.diagonal()[self.variances] > _SHARP).all()
+        return bool(is_sharp) or self.lifted(power + 0.1) is not None
 
     def _restriction(self, summit: Summit) -> Floats:
         """The slope that integrating undeclared coefficients adds (Cox and Reid 1987)."""
@@ -184,7 +190,8 @@ def _converged(summit: Summit) -> Floats:
 
 def _adjusted(roles: _Roles, rule: str) -> HTarget:
     for power in _POWERS:
-        if summit := roles.lifted(power):
+        # With two spare levels the full adjustment only levels off, and a search stops anywhere.
+        if (summit := roles.lifted(power)) and (power < 1 or roles.is_bounded(summit, power)):
             break
     else:
         raise EstimationError(f"The adjusted likelihood has no maximum. {_POSTERIOR}")
@@ -201,8 +208,7 @@ def _adjusted(roles: _Roles, rule: str) -> HTarget:
 
 def _flat(roles: _Roles, rule: str) -> HTarget:
     power = 1.0 if rule == "flat-variance" else 0.5
-    # The weight has a finite integral if a little more of it still has a maximum.
-    if roles.lifted(power + 0.1) is None or (summit := roles.lifted(power)) is None:
+    if (summit := roles.lifted(power)) is None or not roles.is_bounded(summit, power):
         mend = "Use theta='flat-sd', or the default." if power == 1 else "Use the default."
         raise InputError(f"With theta={rule!r} the target has no finite integral. {mend}")
     weight = replace(roles.lift, slopes=power * roles.lift.slopes)

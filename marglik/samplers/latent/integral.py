@@ -98,6 +98,8 @@ class Integral:
 
     frames: Frames
     rule: Rule = Rule()  # noqa: RUF009
+    #: Its value, if it will only be asked for at one point.
+    known: float | None = None
 
     @property
     def cost(self) -> float:
@@ -112,6 +114,8 @@ class Integral:
         return (0.25 + 0.5 * rule.steps * rule.turns) * (model.joint.cost + 100.0 * model.size)
 
     def __call__(self, values: Mapping[str, Floats], count: int) -> Floats:
+        if self.known is not None:
+            return np.full(count, self.known)
         coordinates = self.frames.coordinates(self.frames.outer.joined(values, count))
         if not self.frames.model.random:
             return self.frames.model.joint.log_density(coordinates)

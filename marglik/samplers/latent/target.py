@@ -20,7 +20,7 @@ from marglik.samplers.latent.frames import Frames, Outer, Weighted
 from marglik.samplers.latent.integral import Integral, Rule
 
 _STEP = 1e-4
-# The particles of a target with no parameter left, whose one value is the evidence.
+# How many times the usual particles go into the one value of a target with no parameter.
 _LONE_SHARE = 1000
 
 
@@ -77,14 +77,21 @@ class LatentTarget(CustomTarget):
     def unbiased(self) -> Self:
         """With estimates of the integral in place of Laplace's."""
         with calculating(self.frames.model):
-            return replace(self, likelihood=self.likelihood.tuned())
+            return replace(self, likelihood=self.likelihood.tuned())._settled()
 
     def keeping(self, kept: Integers, held: Floats, tie: Floats | None = None) -> Self:
-        smaller, rule = super().keeping(kept, held, tie), self.likelihood.rule
-        if smaller.dimension:
-            return smaller
-        rule = rule._replace(particles=_LONE_SHARE * rule.particles)
-        return replace(smaller, likelihood=replace(self.likelihood, rule=rule))
+        return super().keeping(kept, held, tie)._settled()
+
+    def _settled(self) -> Self:
+        """With no parameter left, one precise value is the evidence."""
+        if self.dimension or not (rule := self.likelihood.rule).particles:
+            return self
+        precise = replace(
+            self.likelihood, rule=rule._replace(particles=_LONE_SHARE * rule.particles)
+        )
+        with calculating(self.frames.model):
+            value = float(precise(self.layout.split(self.held[None]), 1)[0])
+        return replace(self, likelihood=replace(self.likelihood, known=value))
 
     @cached_property
     def smooth(self) -> Density:
