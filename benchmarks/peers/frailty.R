@@ -23,7 +23,11 @@ task <- switch(given[1],
     last <- fit$history[[1]]
     if (is.null(last)) c(fit$loglik[2], NA) else c(c(last$c.loglik, NA)[1], sqrt(last$theta))
   },
-  nnet = function() c(-nnet::multinom(model, rows, Hess = TRUE, trace = FALSE)$value, NA),
+  nnet = {
+    y <- as.matrix(rows[c("a", "b", "c")])
+    ways <- sum(lfactorial(rowSums(y))) - sum(lfactorial(y))
+    function() c(ways - nnet::multinom(model, rows, Hess = TRUE, trace = FALSE)$value, NA)
+  },
   TMB = function() {
     fit <- fit_compositions(rows, grepl("dirichlet", given[3]))
     c(fit$loglik, exp(fit$report$par.fixed[5]))

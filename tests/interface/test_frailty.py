@@ -250,7 +250,9 @@ def test_draws_and_a_bayes_factor_against_quadrature():
     assert float(tree.posterior["coef"].mean()) == pytest.approx(mean, abs=4 * sd / np.sqrt(500))
     risks = ml.Draws(model, tree).predict({"x": [1.0]}, "population", scale="link")
     assert risks.estimate[0] == pytest.approx(float(tree.posterior["coef"].mean()))
-    result = ml.bayes_factor(model, "x = 0", method="importance", tolerance=0.05, seed=1, workers=1)
+    result = ml.bayes_factor(
+        model, "x = 0", draws=500, method="savage-dickey", tolerance=0.05, seed=1, workers=1
+    )
     assert_right(result, np.log(density[60] / stats.norm.pdf(0)), 0.005)
 
 
