@@ -11,7 +11,7 @@ from figures import save
 
 import marglik as ml
 
-REPLICATES, GROUPS, ROWS = 100, 80, 4
+REPLICATES, GROUPS, ROWS = 50, 80, 4
 FORMULA = "y ~ z + (1 | g)"
 # For each truth: the model's options, its own parameter, and that parameter's value.
 TRUTHS = {

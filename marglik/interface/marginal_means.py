@@ -14,8 +14,7 @@ from marglik.interface.fit_profile import normal_quantile
 from marglik.interface.fit_summary import number
 from marglik.interface.report import Report, Section
 from marglik.models.coding import match
-from marglik.prediction.means import Cells, cell_means, combine_cells
-from marglik.prediction.source import Source
+from marglik.prediction.means import AnySource, Cells, cell_means, combine_cells
 
 MAX_CONTRASTS, MAX_COMPARED = 20_000, 5_000
 _SCALES = ("response", "link")
@@ -35,11 +34,11 @@ class MarginalMeans(Report):
     weights: str
     scale: str
     level: float
-    _source: Source
+    _source: AnySource
     _cells: Cells
 
     @classmethod
-    def of(cls, source: Source, cells: Cells, weights: str, scale: str, level: float) -> Self:
+    def of(cls, source: AnySource, cells: Cells, weights: str, scale: str, level: float) -> Self:
         normal_quantile(level)
         table = pd.DataFrame(cell_means(source, cells, _checked(scale), level), cells.labels)
         return cls(table, weights, scale, level, source, cells)

@@ -214,8 +214,11 @@ class Predicting(ABC):
         """
         names = [by] if isinstance(by, str) else list(dict.fromkeys(by))
         weights = "population" if weights == "proportional" else weights
-        cells = average_cells(self._source.model, names, at or {}, weights)
-        return MarginalMeans.of(self._source, cells, weights, scale, level)
+        source = self._latent_source or self._source
+        if isinstance(source.model.family, WholeFamily):
+            raise InputError("This family has no marginal means; use predict on a grid of rows.")
+        cells = average_cells(source.model, names, at or {}, weights)
+        return MarginalMeans.of(source, cells, weights, scale, level)
 
 
 def simulation_plan(

@@ -377,7 +377,13 @@ class StructuredFit(LatentFit, Predicting):
 
     @cached_property
     def _latent_source(self) -> LatentSource:
-        return LatentSource(self._latent, self.estimate.state.point[None], self.estimate)
+        return LatentSource(
+            self._latent, self.estimate.state.point[None], self.estimate, errors=self._errors_of
+        )
+
+    def _errors_of(self, contrasts: Floats) -> tuple[Floats, Floats]:
+        variances = np.einsum("ij,ij->i", contrasts @ self.covariance.to_numpy(), contrasts)
+        return np.sqrt(variances), self._degrees_of_freedom(contrasts)
 
     @property
     def _source(self) -> NoReturn:

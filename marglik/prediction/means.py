@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,11 @@ from marglik.numerics.arrays import Floats
 from marglik.prediction.from_draws import mean_error
 from marglik.prediction.from_fit import infinite_rows, with_adjusted_limits
 from marglik.prediction.source import Source
+
+if TYPE_CHECKING:
+    from marglik.prediction.structured import LatentSource
+
+type AnySource = Source | LatentSource
 
 WEIGHTS = ("equal", "population")
 MAX_GRID_ROWS = 1_000_000
@@ -105,19 +110,19 @@ def _crossed(parts: list[pd.DataFrame]) -> pd.DataFrame:
     return pd.DataFrame(columns, range(count))
 
 
-def cell_means(source: Source, cells: Cells, scale: str, level: float) -> dict[str, Floats]:
+def cell_means(source: AnySource, cells: Cells, scale: str, level: float) -> dict[str, Floats]:
     """The means, with the limits that ``predict`` gives at the population level."""
 
-    def means(at: Source) -> dict[str, Floats]:
+    def means(at: AnySource) -> dict[str, Floats]:
         return combine_cells(at, cells, None, scale, level)
 
-    return (
-        means(source) if source.uncertainty is None else with_adjusted_limits(source, means, False)
-    )
+    if isinstance(source, Source) and source.uncertainty is not None:
+        return with_adjusted_limits(source, means, False)
+    return means(source)
 
 
 def combine_cells(
-    source: Source, cells: Cells, weights: Floats | None, scale: str, level: float
+    source: AnySource, cells: Cells, weights: Floats | None, scale: str, level: float
 ) -> dict[str, Floats]:
     """The means, or the contrasts ``weights @`` means, with their errors."""
     model = source.model
@@ -128,9 +133,9 @@ def combine_cells(
         whole, offset, weights = weights @ whole, weights @ offset, None
     matrix = whole[:, [cells.names.index(name) for name in model.coef_names]]
     lost = ~cells.coder.estimable(model.coding.formula.terms, model.coef_names, whole)
-    if source.uncertainty is not None:
+    if isinstance(source, Source) and source.uncertainty is not None:
         lost |= infinite_rows(source.uncertainty, matrix)[0]
-    link = source.parameters.coef @ matrix.T + offset
+    link = (source.parameters if isinstance(source, Source) else source).coef @ matrix.T + offset
     values = link if is_linear else family.mean(link)
     if weights is not None:
         values, lost = values @ weights.T, (weights != 0) @ lost
@@ -143,9 +148,8 @@ def combine_cells(
         return {name: np.where(lost, np.nan, column) for name, column in columns.items()}
     slope = np.ones(len(matrix)) if is_linear else family.mean_slope(link[0])
     gradient = slope[:, None] * matrix if weights is None else weights * slope @ matrix
-    with computing(source.uncertainty.h):
-        se = np.sqrt(np.einsum("ij,ij->i", gradient @ source.uncertainty.coef_covariance, gradient))
-        df = source.uncertainty.degrees_of_freedom(gradient)
+    with np.errstate(all="ignore"):
+        se, df = _errors(source, gradient)
         reach = special.stdtrit(df, tails) * se
         ends = values + reach if is_linear or is_contrast else family.mean(link + reach / slope)
         columns = {"estimate": values[0], "se": se, "df": df, "lower": ends[0], "upper": ends[1]}
@@ -153,6 +157,17 @@ def combine_cells(
             p_value = np.where(lost, np.nan, 2 * special.stdtr(df, -np.abs(values[0]) / se))
             columns |= {"p_value": p_value, "p_holm": _holm(p_value)}
     return {name: np.where(lost, np.nan, column) for name, column in columns.items()}
+
+
+def _errors(source: AnySource, gradient: Floats) -> tuple[Floats, Floats]:
+    """A fit's standard errors and degrees of freedom for these combinations of coefficients."""
+    if not isinstance(source, Source):
+        assert source.errors is not None
+        return source.errors(gradient)
+    assert source.uncertainty is not None
+    with computing(source.uncertainty.h):
+        se = np.sqrt(np.einsum("ij,ij->i", gradient @ source.uncertainty.coef_covariance, gradient))
+        return se, source.uncertainty.degrees_of_freedom(gradient)
 
 
 def _holm(p_values: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """Predictions and simulations from a formula model on the general engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -47,6 +48,15 @@ class LatentSource:
     uncertainty: JointEstimate | None = None
     #: False for draws that were stored without their effects.
     has_effects: bool = True
+    #: From a fit: the standard errors and degrees of freedom of combinations of coefficients.
+    errors: Callable[[Floats], tuple[Floats, Floats]] | None = None
+
+    @property
+    def coef(self) -> Floats:
+        """(point, coefficient)."""
+        if "coef" not in self.latent.spans:
+            return self.points[:, :0]
+        return self.points[:, self.latent.spans["coef"]] @ self.latent.bases["coef"].T
 
     @property
     def model(self) -> Model:

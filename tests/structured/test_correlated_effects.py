@@ -170,6 +170,16 @@ def test_fits_with_no_maximum_say_so():
         ml.fit(ml.Model("I(x > 0) ~ x + ar1(t | g)", data, "binomial"))
 
 
+def test_a_row_with_no_response_is_interpolated():
+    data = series_data(2).reset_index(drop=True)
+    fit = ml.fit(ml.Model("y ~ x + ar1(t | g)", data.assign(y=data.y.mask(data.index < 5))))
+    known, lost = data[5:], data[:5]
+    whole, across, _ = covariances(fit, known, lost)
+    line = fit.coef.iloc[0] + fit.coef.iloc[1] * data.x
+    expected = line[:5] + across @ np.linalg.solve(whole, known.y - line[5:])
+    assert fit.predict().estimate[:5].to_numpy() == pytest.approx(expected)
+
+
 def test_spellings_of_time_agree():
     data = series_data(6)
     names = [f"v{k}" for k in range(40)]
@@ -246,6 +256,7 @@ def test_an_identity_matrix_gives_the_plain_fit_and_its_errors():
         lambda f: f.coef_table,
         lambda f: f.effect_intervals("subject"),
         lambda f: f.confint(),
+        lambda f: f.marginal_means("days", at={"days": [0, 5]}).contrasts(),
     ):
         pd.testing.assert_frame_equal(
             table(fit), table(plain), rtol=2e-3, atol=1e-3, check_index_type=False

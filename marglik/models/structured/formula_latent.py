@@ -43,8 +43,7 @@ class FormulaLatent(Latent):
         has_series = any(term.role == "residual" for term in model.side_terms)
         self.model = model
         self.outcome: Outcome = model.outcome or (SerialErrors() if has_series else Outcome())
-        labels, linear = self.outcome.labels(model), self.outcome.needs_linear
-        self.means = [Predictor(model, "", label, linear) for label in labels]
+        self.means = [Predictor(model, "", self.outcome.needs_linear)]
         self.dispersion = Predictor(model, "dispersion")
         self.predictors = [each for own in (*self.means, self.dispersion) for each in own]
         self.scale = model.family.dispersion if model.dispersion is None else None

@@ -53,10 +53,6 @@ class Outcome:
 
         return FormulaLatent(model)
 
-    def labels(self, model: Model) -> Sequence[str]:
-        """One for each predictor of the mean."""
-        return ("",)
-
     def declared(self, model: Model) -> dict[str, Declaration]:
         """Its own parameters."""
         return {}

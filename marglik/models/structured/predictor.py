@@ -36,27 +36,25 @@ class Predictor:
     ----------
     role
         Which of the model's designs and terms it has; "" for the mean's.
-    label
-        What tells it from other predictors of the same role, such as a category.
     coef
         The name of its coefficients, which is not declared if it has none.
     spreads
         By group, the predictor of the log of the factor that its effects are multiplied by.
     """
 
-    def __init__(self, model: Model, role: str = "", label: str = "", linear: bool = False) -> None:
-        self.model, self.role, self.label = model, role, label
+    def __init__(self, model: Model, role: str = "", linear: bool = False) -> None:
+        self.model, self.role = model, role
         self.design, terms = self.parts(model)
-        self.coef = f"{label} {role or 'coef'}".lstrip()
+        self.coef = role or "coef"
         named = [replace(t, grouping=replace(t.grouping, name=t.group)) for t in terms]
         #: The terms under the names that their priors have.
         self.named_terms = tuple(named)
         self.effects = [
-            Effects(term, label, effect_basis(model, twin), linear)
+            Effects(term, effect_basis(model, twin), linear)
             for term, twin in zip(terms, named, strict=True)
         ]
         self.spreads = {
-            group: Predictor(model, spread_role(group), label)
+            group: Predictor(model, spread_role(group))
             for group in dict.fromkeys(term.group for term in terms)
             if spread_role(group) in model.effect_spreads
         }
@@ -131,9 +129,9 @@ class Predictor:
 
     def shown(self, values: Values) -> dict[str, Shown]:
         """Its variables, named as draws name them."""
-        found, prefix = {}, f"{self.label} {self.role}".strip()
+        found = {}
         if self.names:
-            entries = [f"{prefix} {name}".lstrip() for name in self.names]
+            entries = [f"{self.role} {name}".lstrip() for name in self.names]
             axis = f"{self.role}_term".lstrip("_")
             found[self.coef] = Shown(values[self.coef], {axis: self.names}, entries)
         for group, own in _by(self.effects, "group").items():

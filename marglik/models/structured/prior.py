@@ -65,7 +65,7 @@ class FormulaPrior:
             texts = {**(joint.description if joint else {}), **theta.description}
             if each.is_centred and each.names:
                 texts[each.role] = "Normal(mean=0, sd=1) on orthonormal columns (default)"
-            self.description |= {f"{each.label} {k}".lstrip(): text for k, text in texts.items()}
+            self.description |= texts
             self._parts.append((each, joint, theta))
         self._ranges = _ranges(latent, self.description)
         self._dfs = list(

@@ -54,10 +54,10 @@ class Effects:
         correlations; the field's parameter; the degrees of freedom. It may lack the last three.
     """
 
-    def __init__(self, term: RandomTerm, label: str, back: Floats, is_linear: bool) -> None:
+    def __init__(self, term: RandomTerm, back: Floats, is_linear: bool) -> None:
         self.is_linear = is_linear and not isinstance(term.distribution, StudentEffects)
         self.term, self.back, self.width = term, back, len(term.names)
-        self.group, self.cells = (f"{label} {n}".lstrip() for n in (term.group, term.grouping.name))
+        self.group, self.cells = term.group, term.grouping.name
         own = f"{self.group} {term.names[0]}"
         self.u, self.sds, self.partials = (f"_{kind} {own}" for kind in ("u", "sd", "corr"))
         self.rho = f"{term.field and term.field.parameter} {self.group}"
