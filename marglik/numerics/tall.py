@@ -36,6 +36,10 @@ def beside(matrix: Any, column: Floats) -> Any:
     return Tall(stored, block_diag(matrix.transform, 1.0))
 
 
+def _is_plain(factor: object) -> bool:
+    return type(factor) is np.ndarray and factor.ndim in (1, 2)
+
+
 @dataclass(frozen=True, eq=False)
 class Tall(NDArrayOperatorsMixin):
     """``stored @ transform``, or if ``flipped`` its transpose; it stands in for that array.
@@ -111,8 +115,7 @@ class Tall(NDArrayOperatorsMixin):
         return total if self.center is None else total + left.sum(axis=-1)[..., None] * self.level
 
     def __matmul__(self, other: Any) -> Floats:
-        other = np.asarray(other)
-        if other.ndim > 2 or len(other) != self.shape[1]:
+        if not _is_plain(other) or len(other) != self.shape[1]:
             return np.asarray(self) @ other
         return (self._summed(other.T) if self.flipped else self._times(other)).T
 
@@ -142,8 +145,8 @@ class Tall(NDArrayOperatorsMixin):
         return np.asarray(self[:], dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if ufunc is np.matmul and not options and inputs[1] is self and np.ndim(inputs[0]) <= 2:
-            return (self.T @ np.asarray(inputs[0]).T).T
+        if ufunc is np.matmul and not options and inputs[1] is self and _is_plain(inputs[0]):
+            return (self.T @ inputs[0].T).T
         formed = (np.asarray(item) if isinstance(item, Tall) else item for item in inputs)
         return getattr(ufunc, method)(*formed, **options)
 
