@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import marglik as ml
+from marglik.numerics.jit import cache_folder
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The cap on memory is Linux's.")
@@ -40,3 +41,11 @@ def test_large_but_real_formulas_are_within_the_limits():
     assert len(ml.Model(f"y ~ ({' + '.join(names[:30])})^2", data).coef_names) == 466
     total = ml.Model(f"y ~ {'(' * 49}I({' + '.join(names[:150])}){')' * 49}", data)
     assert total.design.matrix[:, 1] == pytest.approx(sum(data[name] for name in names[:150]))
+
+
+def test_kernels_have_a_folder_even_if_the_cache_cannot_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    folder = cache_folder.__wrapped__("marglik.numerics.vector")
+    folder.mkdir(parents=True)
+    assert os.access(folder, os.W_OK)

@@ -13,7 +13,7 @@ _SPACERS = " '’\u00a0\u202f"
 _PADDED, _LONG = r"0\d+", r"\d{16,}"
 
 
-def interpret(cells: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
+def interpret(cells: pd.DataFrame, decimal: str | None, points_expected: bool) -> pd.DataFrame:
     """Columns of text as what they hold. What could be read in two ways stays text.
 
     ``attrs`` tells a model of those columns, since only a formula shows how one is meant.
@@ -21,7 +21,7 @@ def interpret(cells: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
     texts = [column.mask(column.isin(_MISSING)) for _, column in cells.items()]
     marks = [_possible_marks(column.dropna()) for column in texts]
     own = decimal or ("," if "," in marks and "." not in marks else ".")
-    is_shown = own in marks
+    is_shown = own in marks or points_expected
     columns, as_text, respelled = [], [], {}
     for name, text, possible in zip(cells.columns, texts, marks, strict=True):
         is_open = not decimal and len(possible) > 1 and _may_be_thousands(text, own, is_shown)

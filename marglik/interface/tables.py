@@ -60,8 +60,8 @@ def read_table(
         if suffix in _WORKBOOKS:
             names, cells = _sheet_cells(content, sheet, skip)
         else:
-            names, cells = _text_cells(_decoded(content, encoding), sep, skip)
-        table = interpret(_without_blanks(names, cells), decimal)
+            names, cells, sep = _text_cells(_decoded(content, encoding), sep, skip)
+        table = interpret(_without_blanks(names, cells), decimal, sep in (None, ","))
     except (OSError, ValueError, LookupError, csv.Error) as error:
         cause = getattr(error, "strerror", None) or str(error).rpartition("C error: ")[2]
         cause = re.sub(
@@ -103,8 +103,10 @@ def _decoded(content: bytes, encoding: str | None) -> str:
     )
 
 
-def _text_cells(text: str, sep: str | None, skip: int | None) -> tuple[list[str], pd.DataFrame]:
-    """The names, and the cells below them."""
+def _text_cells(
+    text: str, sep: str | None, skip: int | None
+) -> tuple[list[str], pd.DataFrame, str]:
+    """The names, the cells below them, and the separator."""
     file = io.StringIO(text, newline=None)
     lines = list(islice(file, (skip or 0) + _HEAD))
     sep = {"\\t": "\t", "\\s+": " "}.get(sep or "", sep) or _separator(lines[skip or 0 :])
@@ -113,7 +115,7 @@ def _text_cells(text: str, sep: str | None, skip: int | None) -> tuple[list[str]
     head = list(csv.reader(lines, delimiter=sep, skipinitialspace=True))
     above = _rows_above_names(head) if skip is None else skip
     if above >= len(head):
-        return [], pd.DataFrame()
+        return [], pd.DataFrame(), sep
     names, width = head[above], max(map(len, head)) + 1
     file.seek(0)
     options: dict[str, Any] = {"dtype": str, "na_filter": False, "skipinitialspace": True}
@@ -125,7 +127,7 @@ def _text_cells(text: str, sep: str | None, skip: int | None) -> tuple[list[str]
             f"the row {row[:80]!r} has more fields than the {len(names)} names. Name every "
             "column, and put quotes round a value that holds the separator"
         )
-    return names, cells.iloc[:, : len(names)]
+    return names, cells.iloc[:, : len(names)], sep
 
 
 def _separator(lines: list[str]) -> str:

@@ -179,3 +179,7 @@ def test_any_word_can_name_a_column(name):
     data = {"y": [1.0, 2, 4, 3, 7], name: [1.0, 3, 2, 5, 4]}
     model = ml.Model(f"y ~ {name} + log({name})", data)
     assert model.coef_names == ("(Intercept)", name, f"log({name})")
+
+
+def test_a_point_is_decimal_where_commas_separate(tmp_path):
+    assert read(tmp_path, "x,g\n1.125,a\n950,b\n")["x"].tolist() == [1.125, 950]
