@@ -15,7 +15,7 @@ from marglik.checks.residuals import normal_scores
 from marglik.errors import EstimationError, InputError, unknown
 from marglik.interface.structured_fit import StructuredFit
 from marglik.likelihood.estimation import Settings
-from marglik.likelihood.joint.estimate import calculating
+from marglik.likelihood.joint.estimate import calculating, estimate_joint
 from marglik.models.baseline import Baseline
 from marglik.models.families.multinomial import Multinomial
 from marglik.models.latent import Values
@@ -60,7 +60,11 @@ class CoxFit(WholeFit):
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Self:
         try:
-            return super().of(model, settings)
+            fit = super().of(model, settings)
+            if not fit.converged:  # The criterion shifts if its event times are made finer midway.
+                start, rule = fit.estimate.state.point, str(settings.integration)
+                fit = cls(model, estimate_joint(fit._latent, rule, start))
+            return fit
         except EstimationError as error:
             if "second-order" in str(error):
                 raise

@@ -4,6 +4,7 @@ With the baseline profiled out, minus the Hessian is A - UᵀU. A is as sparse a
 and U has a row for each step: the mean of the design over its risk set.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from marglik.numerics.sparse_symmetric import Symmetric, SymmetricFactor
 
 #: Past this many multiplications in UᵀU, a midpoint rule over the event times stands in for it.
 EXACT_WORK = 1e8
+_MISFIT = 0.05
 _MOST_CELLS = 200_000_000
 
 
@@ -100,9 +102,13 @@ class CoxJoint(Joint):
 
 
 class CoxBlock(Block):
-    """A is a list of entries: the effects' own, those between thin columns, and the dense ones'."""
+    """A is a list of entries: the effects' own, those between thin columns, and the dense ones'.
 
-    def __init__(self, joint: CoxJoint, chosen: Integers) -> None:
+    Once its thinned steps prove too few, it hands its work to a ``finer`` block for good.
+    """
+
+    def __init__(self, joint: CoxJoint, chosen: Integers, fewest: int = 0) -> None:
+        self.finer: CoxBlock | None = None
         self.joint, self.chosen, self.traced = joint, chosen, joint.effects.block(chosen)
         size, is_chosen = len(chosen), np.isin(joint.full, chosen)
         self.full, self.dense = (
@@ -112,7 +118,11 @@ class CoxBlock(Block):
         self.thin = joint.thin[:, chosen].sorted_indices()
         most = max(EXACT_WORK / size**2, (EXACT_WORK / size) ** 0.5)
         most = most if most >= len(joint.sets.time) else most / 2
-        self.sets = joint.sets.thinned(int(most)) if self.thin.nnz else joint.sets
+        self.sets = (
+            joint.sets.thinned(max(int(most), fewest), self.thin != 0)
+            if self.thin.nnz
+            else joint.sets
+        )
         if len(self.sets.time) * size > _MOST_CELLS:
             raise InputError(
                 f"{size:,} coefficients and effects are too many for {len(self.sets.time):,} risk "
@@ -158,6 +168,25 @@ class CoxBlock(Block):
         return sums, scales
 
     def _factor(self, point: Floats, found: Hazards, own: Floats, ridge: float) -> Any:
+        if self.finer is not None:
+            return self.finer._factor(point, found, own, ridge)
+        steps, size = 4 * len(self.sets.time), len(self.chosen)
+        if ridge or self.sets is self.joint.sets or steps * size > _MOST_CELLS // 4:
+            return self._own_factor(point, found, own, ridge)
+        # h is concave, so an indefinite stand-in is wrong. Its weak spot is the frailties' level.
+        with suppress(np.linalg.LinAlgError):
+            factor, level = self._own_factor(point, found, own, ridge), np.ones((1, size))
+            level[:, self.full] = 0.0
+            pull = self._times(point, level)
+            if (
+                not abs((factor.rough_solve(pull) * pull).sum() / (level * pull).sum() - 1)
+                > _MISFIT
+            ):
+                return factor
+        self.finer = CoxBlock(self.joint, self.chosen, steps)
+        return self.finer._factor(point, found, own, ridge)
+
+    def _own_factor(self, point: Floats, found: Hazards, own: Floats, ridge: float) -> Any:
         size, weighted = len(self.chosen), found.expected * self.dense
         border = self._thin_by_column @ weighted
         border[self.full] = self.dense.T @ weighted
@@ -180,6 +209,8 @@ class CoxBlock(Block):
 
     def determinant_slope(self, point: Floats, factor: Any) -> Floats:
         """tr(D⁻¹ dA) - 2 tr(D⁻¹ Uᵀ dU), in reverse."""
+        if self.finer is not None:  # The factor may be from before that.
+            return self.finer.determinant_slope(point, self.expand(point).factor(0.0))
         found, sets, size = self.joint.hazards(point), self.sets, len(self.chosen)
         lost, scales = self._mean_design(found)
         twice = 2.0 - (self.rows == self.columns)

@@ -13,6 +13,8 @@ from marglik.numerics.jit import jit
 _MOST_STEPS = 10_000_000
 # The fewest steps that thinning keeps: in all, and for each unit of cumulative hazard.
 _FEWEST, _PER_HAZARD = 48, 12
+# Rounds of EM, and the gamma frailties' shape, in the guess that it goes by.
+_ROUNDS, _WEAK_SHAPE = 10, 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,15 +74,19 @@ class RiskSets:
         rows = enter, leave, fails, weights, events
         return cls(*rows, times, keys // width, time, discount, (totals / tied)[time])
 
-    def thinned(self, most: int) -> "RiskSets":
+    def thinned(self, most: int, members: Any) -> "RiskSets":
         """About ``most`` of the steps, each counted for its neighbours too: a midpoint rule.
 
         A set changes fastest when it is small, so the steps lie closest there. There are more of
-        them where the sets turn over many times, as with strata or late entry.
+        them where the sets turn over many times, as with strata or late entry. ``members``
+        is sparse, and marks the rows that share each effect.
         """
         if len(self.time) <= most:
             return self
-        hazard = self.counts / self.sums(self.weights[:, None])[:, 0]
+        rough = self._rough(members)
+        hazard = (rough.jumps * self.sums(rough.risks**2 / self.weights[:, None]) / rough.totals)[
+            :, 0
+        ]
         if len(self.time) <= (most := int(max(most, _FEWEST, _PER_HAZARD * hazard.sum()))):
             return self
         needs = np.cbrt(self.counts * hazard**2)
@@ -102,6 +108,15 @@ class RiskSets:
             discount=self.discount[steps],
             counts=counts,
         )
+
+    def _rough(self, members: Any) -> "Hazards":
+        """With a guess at strong frailties, under which a few rows can outweigh a large set."""
+        events, logs = members.T @ self.events, np.zeros(members.shape[1])
+        for _ in range(_ROUNDS):
+            found = Hazards(self, members @ logs[:, None])
+            expected = members.T @ found.expected[:, 0] + _WEAK_SHAPE * np.exp(logs)
+            logs += np.log((events + _WEAK_SHAPE) / expected) / np.diff(members.indptr).max()
+        return found
 
     @cached_property
     def opens(self) -> Flags:

@@ -14,6 +14,7 @@ from marglik.numerics.arrays import Floats, Integers
 from marglik.numerics.sparse_symmetric import SymmetricFactor
 
 _CELLS = 1 << 20
+_MOST_REFINEMENTS = 8
 
 
 class DenseFactor:
@@ -29,6 +30,8 @@ class DenseFactor:
 
     def solve(self, sides: Floats) -> Floats:
         return lapack.dpotrs(self.root, sides.T)[0].T if len(sides) else sides
+
+    rough_solve = solve
 
     def correlate(self, standard: Floats) -> Floats:
         return blas.dtrsm(1.0, self.root, standard.T).T
@@ -65,12 +68,18 @@ class DowndatedFactor:
         return self.whole.log_determinant() + self._core.log_determinant()
 
     def solve(self, sides: Floats) -> Floats:
-        found = self._solve(sides)
-        if self.times is not None and len(sides):
-            found += self._solve(sides - self.times(found))
+        found = self.rough_solve(sides)
+        if self.times is None:
+            return found
+        for _ in range(_MOST_REFINEMENTS if len(sides) else 0):
+            step = self.rough_solve(rest := sides - self.times(found))
+            found += step
+            if ((step * rest).sum(axis=1) <= 1e-6 * np.abs((found * sides).sum(axis=1))).all():
+                break
         return found
 
-    def _solve(self, sides: Floats) -> Floats:
+    def rough_solve(self, sides: Floats) -> Floats:
+        """With D itself."""
         return self.whole.solve(sides) + self._core.solve(sides @ self._solved.T) @ self._solved
 
     def solve_lost(self) -> Floats:

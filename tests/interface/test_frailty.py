@@ -158,6 +158,16 @@ def test_thinned_event_times_give_the_exact_fit_closely(monkeypatch):
     assert gaps.max(axis=None) < 0.005
 
 
+def test_thinning_gives_way_where_a_few_frailties_outweigh_the_risk_sets(monkeypatch):
+    data, formula = simulated(250, 4, 4, sd=5.0), "Surv(t, e) ~ x + (1 | g)"
+    exact = fitted(formula, data)
+    monkeypatch.setattr(cox_joint, "EXACT_WORK", 1e6)
+    thinned = fitted(formula, data)
+    assert thinned.estimate.criterion.block.finer is not None
+    gaps = (thinned.parameters - exact.parameters).abs().div(exact.parameters.se, axis=0)
+    assert gaps.max(axis=None) < 0.02
+
+
 @settings(max_examples=12)
 @given(st.integers(0, 1000), st.sampled_from(["breslow", "efron"]), st.integers(-8, 8))
 def test_order_units_split_rows_and_repeats_change_nothing(seed, ties, power):
