@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,16 @@ def _highest(latent: FormulaLatent, rule: str) -> JointEstimate:
                         latent, rule, np.where(np.arange(len(start)) == at, logit, start)
                     )
                     best = other if other.state.value > best.state.value + 1e-6 else best
-    return best
+    return best if best.summit.converged else _within_rounding(best)
+
+
+def _within_rounding(found: JointEstimate) -> JointEstimate:
+    """Beside a bound, rounding can stall a search that has next to nothing left to gain."""
+    moving, summit = ~found.on_boundary[found.search.free], found.summit
+    sizes, axes = np.linalg.eigh(summit.information[np.ix_(moving, moving)])
+    slopes = summit.state.gradient[found.search.free[moving]] @ axes
+    is_done = not moving.all() and (sizes > 0).all() and slopes**2 @ (1 / sizes) < 1e-4
+    return replace(found, summit=replace(summit, converged=bool(is_done)))
 
 
 def conditional_variances(estimate: JointEstimate, jacobian: Any) -> Floats:
