@@ -29,16 +29,6 @@ from marglik.samplers.runner import Runner
 class WholeFit(StructuredFit):
     """What the two have in common."""
 
-    @classmethod
-    def of(cls, model: Model, settings: Settings) -> Self:
-        fit = super().of(model, settings)
-        if fit.method == "reml" and fit._infinite:
-            raise InputError(
-                f"The estimate of {', '.join(fit._infinite)} is infinite, and so is the "
-                "restricted likelihood. Pool levels, or use method='ml'."
-            )
-        return fit
-
     @property
     def _values(self) -> Values:
         return self._latent.values_at(self.estimate.state.point)
@@ -142,7 +132,7 @@ class MultinomialFit(WholeFit):
         """The chance of each category in each row used, given the effects."""
         return self._by_row(self._family.mean(self._given[0]))
 
-    def residuals(
+    def residuals(  # type: ignore[override]
         self,
         kind: str = "pearson",
         *,

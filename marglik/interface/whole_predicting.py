@@ -105,7 +105,8 @@ def _check(model: Model, request: Request) -> None:
 
 def _marked(rows: Model, source: LatentSource) -> Model:
     if isinstance(rows.outcome, Survival) and source.uncertainty is None:
-        rows, outcome = copy.copy(rows), copy.copy(rows.outcome)
+        outcome = copy.copy(rows.outcome)
+        rows = copy.copy(rows)
         rows.outcome, outcome.is_drawn = outcome, True
     return rows
 

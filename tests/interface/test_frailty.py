@@ -121,9 +121,9 @@ def test_the_second_order_term_rescues_laplace_for_gamma_frailties_with_few_even
 @pytest.mark.parametrize("work", [1e12, 1e5], ids=["dense", "thinned"])
 def test_the_curvature_and_its_determinant_against_differences(work, monkeypatch):
     monkeypatch.setattr(cox_joint, "EXACT_WORK", work)
-    rng, data = np.random.default_rng(0), simulated(130, 3, 2)
-    data = data.assign(t=np.ceil(100 * data.t), s=data.index % 2, w=rng.uniform(1, 2, 390))
-    data["from"] = data.t * rng.random(390) - 3
+    rng, data = np.random.default_rng(0), simulated(220, 3, 2)
+    data = data.assign(t=np.ceil(100 * data.t), s=data.index % 2, w=rng.uniform(1, 2, 660))
+    data["from"] = data.t * rng.random(660) - 3
     formula = "Surv(from, t, e) ~ x + strata(s) + (x | g)"
     latent = ml.Model(formula, data, "cox", ties="efron", weights="w").latent
     joint, at = latent.joint, latent.places([*latent.random, "coef"])
