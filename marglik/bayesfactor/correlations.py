@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from marglik.bayesfactor.statements import Statements
 from marglik.errors import InputError
 from marglik.models.model import Model
-
-if TYPE_CHECKING:
-    from marglik.models.structured.fields import Field
 
 
 class Stated(NamedTuple):
@@ -21,19 +18,10 @@ class Stated(NamedTuple):
     ranges: Mapping[str, tuple[float, float]]
 
 
-def fields_of(model: Model) -> "dict[str, Field]":
-    """Each field that has a parameter, by the name of that."""
-    return {
-        f"{t.field.parameter} {t.role if t.role == 'residual' else t.group}": t.field
-        for t in model.terms
-        if t.field is not None and t.field.parameter
-    }
-
-
 def spellings(model: Model) -> dict[str, int]:
     """Each way to write one, with its place among them; a short one if it is unambiguous."""
     found: dict[str, set[int]] = {}
-    for j, name in enumerate(fields_of(model)):
+    for j, name in enumerate(model.fields):
         for spelling in (name, name.replace(" ", "_", 1), name.partition(" ")[0], "rho"):
             found.setdefault(spelling, set()).add(j)
     return {
@@ -45,7 +33,7 @@ def spellings(model: Model) -> dict[str, int]:
 
 def parted(model: Model, text: Statements) -> tuple[Statements, Stated]:
     """What a hypothesis says of the coefficients, and of these parameters, which follow them."""
-    fields, size = fields_of(model), len(model.coef_names)
+    fields, size = model.fields, len(model.coef_names)
     held: dict[str, float] = {}
     ranges: dict[str, tuple[float, float]] = {}
     is_own = [rows[:, size:-1].any(axis=1) for rows in text[:2]]

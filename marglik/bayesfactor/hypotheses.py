@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import qr
 
-from marglik.bayesfactor.correlations import Stated, fields_of, parted, spellings
+from marglik.bayesfactor.correlations import Stated, parted, spellings
 from marglik.bayesfactor.linear import Solution
 from marglik.bayesfactor.statements import Statements, parse
 from marglik.errors import InputError
@@ -67,13 +67,13 @@ def read(model: Model, text: str | None) -> tuple[Statements, Stated]:
             hints = ["For a random effect, write var(g) = 0 or var(x | g) = 0."] * bool(
                 effects_of(model)
             )
-            hints += [f"For a correlation, write {name} = 0." for name in fields_of(model)]
+            hints += [f"For a correlation, write {name} = 0." for name in model.fields]
             raise InputError(" ".join([str(error), *hints, *model.notes])) from None
 
     # A level such as 1-2 or <5 is arithmetic unless it is in backticks.
     words = [level for level in levels if level[0].isalpha()]
     names = [*design.names, *design.terms, *words, *correlations]
-    return parted(model, parse(text, size + len(fields_of(model)), names, find))
+    return parted(model, parse(text, size + len(model.fields), names, find))
 
 
 def effects_of(model: Model) -> list[Effect]:

@@ -111,7 +111,8 @@ def structured_quantities(
     marks: dict[str, set[float]] = {}
     for held, ranges in correlations:
         for name, ends in ({name: (value,) for name, value in held.items()} | dict(ranges)).items():
-            marks.setdefault(name, set()).update(filter(math.isfinite, ends))
+            if latent.model.fields[name].shown(0.5) == 0.5:  # Else its unit of time is not ours.
+                marks.setdefault(name, set()).update(filter(math.isfinite, ends))
     return (*found, *(quantity(name, owners.index(name), own) for name, own in marks.items()))
 
 

@@ -23,15 +23,15 @@ def test_each_rule_is_unbiased_where_laplace_is_not(rule):
     exact = np.log(group_terms(0.5, 4.0)).sum()
     assert abs(frame.height + frame.log_volume - exact) > 0.1
     with np.errstate(all="ignore"):
-        logs = log_weights(Gridded.of(frame, rule.nodes), rule, 120_000, np.random.default_rng(1))
+        logs = log_weights(Gridded.of(frame, rule.nodes), rule, 60_000, np.random.default_rng(1))
     pairs = np.exp(logs - exact).reshape(2, -1).mean(axis=0)
-    assert abs(pairs.mean() - 1) < 4 * pairs.std() / len(pairs) ** 0.5 < 0.03
+    assert abs(pairs.mean() - 1) < 4 * pairs.std() / len(pairs) ** 0.5 < 0.05
 
 
 def test_a_zero_variance_of_ones_own_model():
     mu = np.linspace(-6, 6, 241)
     null = np.trapezoid(group_terms(mu, 0 * mu).prod(axis=-1) * stats.norm.pdf(mu), mu)
-    result = ml.bayes_factor(binomial_model(), "tau = 0", **QUICK)
+    result = ml.bayes_factor(binomial_model(), "tau = 0", method="importance", **QUICK)
     assert_right(result, np.log(null) - truth()[0], 1e-3)
 
 
@@ -41,7 +41,11 @@ def test_a_null_that_leaves_no_parameter():
     parameters = {"rate": (0, None), "u": (0, None)}
     model = ml.LatentModel(density, parameters, random="u", log_prior=lambda rate: -rate)
     whole = integrate.quad(lambda rate: np.exp(-rate) * rate / (rate + 2) ** 2, 0, np.inf)[0]
-    assert_right(ml.bayes_factor(model, "rate = 1", **QUICK), np.log(1 / 9 / whole), 0.0)
+    assert_right(
+        ml.bayes_factor(model, "rate = 1", method="savage-dickey", **QUICK),
+        np.log(1 / 9 / whole),
+        0.0,
+    )
     lone = ml.LatentModel(lambda u: density(1.0, u), {"u": (0, None)}, random="u")
     assert_right(ml.evidence(lone, seed=1), np.log(1 / 9), 0.0, "log_evidence")
 

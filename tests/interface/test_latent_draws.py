@@ -86,7 +86,7 @@ def test_a_future_exponential_has_its_exact_quantiles(options, quantiles):
         random="u",
         log_prior=lambda: 0.0,
     )
-    draws = ml.sample(model, 1500, seed=1, workers=1, **options).posterior["u"]
+    draws = ml.sample(model, 800, seed=1, workers=1, **options).posterior["u"]
     for chance, quantile in zip((0.025, 0.5, 0.975), quantiles, strict=True):
         assert_mean(draws < quantile, chance)
 

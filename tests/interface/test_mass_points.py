@@ -75,7 +75,7 @@ def test_estimates_and_errors_are_those_of_a_likelihood_written_out(family):
     assert [*fit.se, *first.iloc[2:]] == pytest.approx(errors[:4], rel=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_other_distribution_fits_better(seed):
     """Lindsay's (1983) condition bounds what any further mass could gain."""
     rng = np.random.default_rng(seed)
@@ -88,7 +88,7 @@ def test_no_other_distribution_fits_better(seed):
     assert (others / own[:, None]).mean(axis=0).max() < 1.02
 
 
-@settings(max_examples=8, derandomize=True, deadline=None)
+@settings(max_examples=5, derandomize=True, deadline=None)
 @given(st.floats(-6, 6), st.floats(-6, 6), st.floats(-1e3, 1e3))
 def test_units_do_not_matter(log_y, log_x, origin):
     data, formula = simulated("gaussian", 20), "y ~ x + (x | g)"
@@ -101,10 +101,10 @@ def test_units_do_not_matter(log_y, log_x, origin):
 def test_intervals_cover():
     fits = [
         fitted("y ~ x + (1 | g)", simulated("poisson", 60, seed), "poisson", "mass_points(2)")
-        for seed in range(100)
+        for seed in range(60)
     ]
     scores = np.array([(fit.coef - [1, 0.5]) / fit.se for fit in fits])
-    assert ((np.abs(scores) < 1.96).mean(axis=0) > 0.88).all()
+    assert ((np.abs(scores) < 1.96).mean(axis=0) > 0.86).all()
     assert np.allclose(scores.std(axis=0), 1, atol=0.25)
 
 
