@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 
 import marglik as ml
 
-GROUPS, ROWS, SLOPE, REPLICATES = 80, 4, 0.5, 60
+GROUPS, ROWS, SLOPE, REPLICATES = 80, 4, 0.5, 40
 LAWS = {
     "normal": lambda rng: rng.normal(size=GROUPS),
     "skewed": lambda rng: rng.exponential(size=GROUPS) - 1,
     "two clusters": lambda rng: rng.choice([-0.5, 2.0], GROUPS, p=[0.8, 0.2]),
 }
-FITS = ("normal", "mass_points(bic)", "mass_points")
+FITS = ("normal", "mass_points(2)", "mass_points")
 
 
 def replicate(law: str, seed: int) -> tuple[np.ndarray, dict[str, ml.MassPointFit]]:
@@ -38,6 +38,7 @@ def scores(law: str, seed: int) -> list[dict[str, object]]:
             "fit": own,
             "points": len(fit.mass_points) if own != "normal" else np.nan,
             "slope's rmse": (fit.coef["x"] - SLOPE) ** 2,
+            "its se": fit.se["x"],
             "coverage": abs(fit.coef["x"] - SLOPE) < 1.96 * fit.se["x"],
             "groups' rmse": np.mean(
                 (fit.predict(scale="link", interval=None)["estimate"][::ROWS].clip(-4) - truth) ** 2
@@ -59,7 +60,7 @@ def main() -> None:
         axes.ecdf(
             np.concatenate([LAWS[law](np.random.default_rng(s)) for s in range(100)]), label="truth"
         )
-        axes.ecdf(places, fit.mass_points["probability"], label="mass points")
+        axes.ecdf(places.values, fit.mass_points["probability"].values, label="mass points")
         axes.set(title=law, xlabel="effect", xlim=(-4, 4))
     axes.legend()
     save(figure, "mass_points")

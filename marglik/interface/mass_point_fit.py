@@ -1,7 +1,9 @@
 """The result of ``fit`` for a model whose effects take a few values."""
 
+import copy
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -11,13 +13,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-from marglik.errors import InputError, unknown
+from marglik.errors import EstimationError, InputError, unknown
 from marglik.interface import fit_tables
 from marglik.interface.fit_profile import normal_quantile
+from marglik.interface.fit_results import Fit
 from marglik.interface.fit_summary import number
 from marglik.interface.predicting import Predicting
 from marglik.interface.report import VERSION, Report, Section, jsonable
-from marglik.likelihood.estimation import Settings
+from marglik.likelihood.estimation import Settings, estimate
 from marglik.likelihood.mass_points.estimate import (
     MassEstimate,
     Named,
@@ -35,7 +38,7 @@ _EXPORTED = (
     "method converged loglik aic bic n_parameters coef se coef_table sigma dispersion "
     "dispersion_coef random_sd mass_points by_size notes warnings version"
 )
-# A log dispersion with a larger error than this has run off.
+# A coefficient whose error moves the predictor by more than this has run off.
 _LOOSE = 30.0
 
 
@@ -43,7 +46,8 @@ _LOOSE = 30.0
 class MassPointFit(Report, Predicting):
     """The maximum likelihood fit of the coefficients together with the effects' distribution.
 
-    Errors take the number of points as known.
+    If the number of points was given, errors take it as true. If it was chosen, they are widened
+    to allow for effects that are continuous.
 
     Examples
     --------
@@ -101,7 +105,7 @@ class MassPointFit(Report, Predicting):
     @cached_property
     def covariance(self) -> pd.DataFrame:
         """The covariance of ``coef``."""
-        changes = self.estimate.changes(lambda named: named.coef)
+        changes = self._uncertainty.changes(lambda named: named.coef)
         return pd.DataFrame(changes.T @ changes, self.coef.index, self.coef.index)
 
     @cached_property
@@ -213,6 +217,15 @@ class MassPointFit(Report, Predicting):
                 "infinity, as for groups whose responses are all alike. The coefficients and "
                 "random_sd are those of the other points."
             )
+        wider = self._widened.errors(lambda named: named.coef)
+        if len(loose := self.coef.index[wider > 1.5 * self._own_se]):
+            names = ", ".join(loose)
+            found.append(
+                f"The errors of {names} hold only if there are just {size} point(s). Leave out the "
+                "number for errors that allow for continuous effects."
+                if law.count
+                else f"The errors of {names} are widened to allow for continuous effects."
+            )
         if len(self.estimate.axes[1]) and not self._separated:
             found.append("Other points fit as well, so what depends on the choice has no error.")
         return tuple(found)
@@ -223,7 +236,7 @@ class MassPointFit(Report, Predicting):
         found = ["The search stopped short of a maximum; use fewer points."] * (not self.converged)
         if self._separated:
             found.append(f"The data are separated, so {', '.join(self._separated)} is infinite.")
-        elif self.estimate.ran_off.all() or (self.se * self._sizes > _LOOSE).any():
+        elif self.estimate.ran_off.all() or (self._own_se * self._sizes > _LOOSE).any():
             found.append("The points separate the data, so some coefficients ran off; use fewer.")
         return tuple(found)
 
@@ -268,7 +281,26 @@ class MassPointFit(Report, Predicting):
 
     @property
     def _latent_source(self) -> Any:
-        return MassSource(self.estimate)
+        return MassSource(self._uncertainty)
+
+    @cached_property
+    def _own_se(self) -> Floats:
+        return self.estimate.errors(lambda named: named.coef)
+
+    @cached_property
+    def _widened(self) -> MassEstimate:
+        """By the fit with normal effects, if that has errors."""
+        twin = copy.copy(self.model)
+        twin.random = (self._term.plain(),)
+        with suppress(InputError, EstimationError, np.linalg.LinAlgError):
+            normal = Fit(twin, estimate(twin, Settings("ml")))
+            if len(self.coef) and np.isfinite(covariance := normal.covariance.to_numpy()).all():
+                return self.estimate.widened(np.asarray(normal.coef, float), covariance)
+        return self.estimate
+
+    @property
+    def _uncertainty(self) -> MassEstimate:
+        return self.estimate if self._term.distribution.count else self._widened
 
     @cached_property
     def _named(self) -> Named:

@@ -108,6 +108,18 @@ def test_intervals_cover():
     assert np.allclose(scores.std(axis=0), 1, atol=0.25)
 
 
+def test_a_chosen_number_of_points_allows_for_continuous_effects():
+    """The curvature alone covers a group-level slope about half of the time."""
+    g, hits = np.arange(120) // 4, []
+    for rng in map(np.random.default_rng, range(12)):
+        x = rng.normal(size=30)
+        y = rng.poisson(np.exp(2 + 0.5 * x + rng.normal(size=30))[g])
+        fit = fitted("y ~ x + (1 | g)", {"y": y, "x": x[g], "g": g}, "poisson", "mass_points(bic)")
+        hits.append(abs(fit.coef["x"] - 0.5) < 1.96 * fit.se["x"])
+    assert sum(hits) >= 10
+    assert "widened" in str(fit)
+
+
 def test_the_number_of_points():
     data = simulated("gaussian", 200)
     assert len(fitted("y ~ x + (1 | g)", data, law="mass-points(bic)").mass_points) == 2
@@ -145,7 +157,7 @@ def test_groups_without_an_event_get_a_point_at_infinity():
 
 
 def test_binary_pairs_leave_the_intercept_open():
-    fit = fitted("y ~ x + (1 | pair)", table("binary_pairs_sim"), "binomial")
+    fit = fitted("y ~ x + (1 | pair)", table("binary_pairs_sim"), "binomial", "mass_points(2)")
     pairs = table("binary_pairs_sim").pivot(index="pair", columns="x", values="y")
     up, down = ((pairs[1] - pairs[0]) == 1).sum(), ((pairs[1] - pairs[0]) == -1).sum()
     # Lindsay, Clogg and Grego (1991): the slope is then that of the conditional likelihood.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -39,6 +39,8 @@ class MassEstimate:
     mixture: Mixture
     best: list[Climbed]
     chosen: Climbed
+    #: Further rows whose squares add to the covariance of the coefficients.
+    slack: Floats | None = None
 
     @cached_property
     def points(self) -> Points:
@@ -102,7 +104,23 @@ class MassEstimate:
 
         found, level = (np.array([*map(slope, rows), slope(0 * points.flat)]) for rows in self.axes)
         is_open = np.abs(level).max(axis=0) > 0.01 * np.abs(found).max(axis=0) + 1e-9
+        named = self.named(points)
+        for row in () if self.slack is None else self.slack:
+            ends = [function(named._replace(coef=named.coef + s * row)) for s in (1e-4, -1e-4)]
+            found = np.concatenate([found, [(ends[0] - ends[1]) / 2e-4]])
         return np.where(is_open, math.nan, found)
+
+    def widened(self, coef: Floats, covariance: Floats) -> "MassEstimate":
+        """With errors no less than a smoother fit's, together with the distance to that fit.
+
+        If the effects are really continuous, the likelihood has many narrow peaks in a coefficient
+        that is constant within groups, and the curvature of one says little.
+        """
+        gap = self.named(self.points).coef - coef
+        root = np.linalg.cholesky(covariance + np.outer(gap, gap))
+        own = np.linalg.solve(root, np.nan_to_num(self.changes(lambda named: named.coef)).T)
+        sizes, turn = np.linalg.eigh(np.eye(len(coef)) - own @ own.T)
+        return replace(self, slack=(root @ turn * np.sqrt(sizes.clip(0))).T)
 
     def errors(self, function: Callable[[Named], Floats]) -> Floats:
         """Its standard errors."""
