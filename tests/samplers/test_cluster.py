@@ -57,6 +57,15 @@ def test_replicates_equal_the_serial_run(client):
     assert tasks_run(client) > before
 
 
+def test_a_replicated_study_equals_the_serial_run(client):
+    design = {"x": [0, 1] * 30, "g": np.arange(60) // 2}
+    chosen = {"(Intercept)": 0, "x": 0.5, "sd g (Intercept)": 2, "sigma": 1}
+    study, before = ml.Study("y ~ x + (1 | g)", design, chosen), tasks_run(client)
+    found = study.power("y ~ (1 | g)", 400, seed=5, executor=client)
+    assert found.equals(study.power("y ~ (1 | g)", 400, seed=5, workers=1))
+    assert tasks_run(client) > before
+
+
 def test_data_are_sent_once_and_then_freed(client, monkeypatch):
     from distributed.comm.tcp import TCP
 
