@@ -107,6 +107,8 @@ CALLS = {
 COMMANDS = {
     "fit slopes": ["fit", MODELS["slopes"][0]],
     "predict binary groups": ["predict", MODELS["binary groups"][0], "--family", "binomial"],
+    "predict --json": ["predict", MODELS["slopes"][0], "--json"],
+    "sample --effects": ["sample", MODELS["slopes"][0], "--effects", "--draws", "250"],
     "sample logit": ["sample", MODELS["logit"][0], "--family", "binomial"],
     "sample slopes": ["sample", MODELS["slopes"][0]],
     "bf logit": ["bf", MODELS["logit"][0], "--family", "binomial", "--null", "z = 0"],
@@ -136,6 +138,8 @@ def measured(run, given):
 def cold(rows):
     harness.print_header("Command", "First run, s", "Later, s")
     for name, (command, *rest) in COMMANDS.items():
+        if "--" in name:  # It compiles what another does.
+            continue
         spent = [sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])]
         with tempfile.TemporaryDirectory() as empty:
             for _ in range(2):
