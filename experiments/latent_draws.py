@@ -47,6 +47,7 @@ def main() -> None:
     figure = Figure(layout="constrained")
     axes = table["u"].plot.bar(ax=figure.subplots(), rot=0, ylabel="coverage of the effects")
     axes.axhline(0.95, color="grey", linestyle=":")
+    axes.legend(loc="lower right")
     save(figure, "latent_draws")
 
 

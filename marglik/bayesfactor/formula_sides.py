@@ -9,7 +9,7 @@ from scipy.linalg import block_diag
 
 from marglik.bayesfactor import hypotheses
 from marglik.bayesfactor.comparison import Comparison, Nesting, Quantity, Side
-from marglik.bayesfactor.correlations import Stated
+from marglik.bayesfactor.correlations import Stated, parted
 from marglik.bayesfactor.hypotheses import Effect, Restriction, effects_of
 from marglik.bayesfactor.prior_share import formula_bounds, union
 from marglik.bayesfactor.quantities import (
@@ -53,7 +53,7 @@ class _Tested(NamedTuple):
 def of_text(model: Model, null: str, alternative: str | None, runner: Runner) -> Comparison:
     """Two hypotheses on one model; with no alternative, the model itself is that."""
     design, size = model.design, len(model.coef_names)
-    read = [hypotheses.read(model, text) for text in spelled_out(null, alternative)]
+    read = [parted(model, hypotheses.read(model, text)) for text in spelled_out(null, alternative)]
     texts, stated = [text for text, _ in read], [own for _, own in read]
     absent = [hypotheses.named_effects(model, text.absent) for text in texts]
     for text, own in zip(texts, absent, strict=True):

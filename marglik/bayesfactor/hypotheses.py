@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import qr
 
-from marglik.bayesfactor.correlations import Stated, parted, spellings
+from marglik.bayesfactor.correlations import spellings
 from marglik.bayesfactor.linear import Solution
 from marglik.bayesfactor.statements import Statements, parse
 from marglik.errors import InputError
@@ -41,8 +41,11 @@ class Restriction:
         return cls(origin, basis, tested, np.eye(len(origin))[kept])
 
 
-def read(model: Model, text: str | None) -> tuple[Statements, Stated]:
-    """A hypothesis on a model. A factor's level stands for its coefficient, a reference for 0."""
+def read(model: Model, text: str | None) -> Statements:
+    """A hypothesis on a model. A factor's level stands for its coefficient, a reference for 0.
+
+    The parameters of its fields follow the coefficients.
+    """
     design = model.design
     meanings: dict[str, list[list[int]]] = {}
     for (variable,) in (term for term in model.coding.formula.terms if len(term) == 1):
@@ -73,7 +76,7 @@ def read(model: Model, text: str | None) -> tuple[Statements, Stated]:
     # A level such as 1-2 or <5 is arithmetic unless it is in backticks.
     words = [level for level in levels if level[0].isalpha()]
     names = [*design.names, *design.terms, *words, *correlations]
-    return parted(model, parse(text, size + len(model.fields), names, find))
+    return parse(text, size + len(model.fields), names, find)
 
 
 def effects_of(model: Model) -> list[Effect]:
