@@ -12,7 +12,7 @@ import pandas as pd
 from marglik.errors import InputError, unknown
 from marglik.models.columns import Table
 from marglik.models.expressions import Expression
-from marglik.numerics.arrays import Floats
+from marglik.numerics.arrays import Flags, Floats
 
 if TYPE_CHECKING:
     from marglik.models.model import Model
@@ -40,7 +40,12 @@ class Gaps:
         The table with a stand-in for each missing response that is kept; no result reads it.
     """
 
+    table: Table
     filled: Table
+    censored: Any
+    odds: float
+    imputes: bool
+    absent: Flags
 
     def __init__(
         self, table: Table, response: Expression, censored: Any, missing: str, odds: float
