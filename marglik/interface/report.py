@@ -51,7 +51,8 @@ def _text(section: Section) -> str:
     for position, cells in enumerate(zip(*rows, strict=True)):
         numeric = position > 0 and all(cell[:1] in "0123456789-+<>" for cell in cells[1:])
         justify = str.rjust if numeric and isinstance(section, pd.DataFrame) else str.ljust
-        columns.append([justify(cell, max(map(len, cells))) for cell in cells])
+        width = max(map(len, cells))
+        columns.append([justify(cell, width) for cell in cells])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
