@@ -58,14 +58,8 @@ def conditional_intervals(draws: "xr.DataTree", level: float = 0.95) -> pd.DataF
             rows[name] = _summary(posterior["coef"].data[:, :, j], level)
     if "sigma" in posterior:
         own = _summary(posterior["sigma"].data, level)
-        rows["dispersion sigma" if "sigma" in rows else "sigma"] = own * [
-            1,
-            1,
-            np.nan,
-            1,
-            1,
-            np.nan,
-        ]
+        own[2::3] = np.nan  # A scale has no test of 0.
+        rows["dispersion sigma" if "sigma" in rows else "sigma"] = own
     columns = ["lower", "upper", "p_value"]
     return pd.DataFrame.from_dict(rows, "index", columns=columns + [f"mcse_{c}" for c in columns])
 

@@ -210,13 +210,15 @@ class Profile(Report):
         if isinstance(path, HigherPath) and path.work > _PRINTED_WORK and not continuity:
             pivots, notes = Path.pivots, ["For so many rows, only table() computes r*."]
         elif isinstance(path, HigherPath):
-            heading["Modified estimate"] = _with_error(*self._modified)
+            heading["Modified estimate"] = _with_error(*self._modified) or "none"
             heading["Diagnostics"] = ", ".join(f"{k} {v:.3f}" for k, v in self.diagnostics.items())
             if path.diagnostics[1] > _LARGE_NP:
                 notes.append("The nuisance adjustment is so large that r* too may be off.")
         elif path.is_irregular:
-            notes.append(f"r* is undefined: {path.first_order}.")
-        table = self._table(pivots, value, level, continuity and not path.is_irregular)
+            which = "Without its correction, r*" if continuity and path.has_correction else "r*"
+            notes.append(f"{which} is undefined: {path.first_order}.")
+        is_corrected = continuity and (path.has_correction or not path.is_irregular)
+        table = self._table(pivots, value, level, is_corrected)
         cells = {f"{50 - 50 * level:g}%": table["lower"], f"{50 + 50 * level:g}%": table["upper"]}
         shown = {name: column.map(number) for name, column in cells.items()}
         if (tested := self._tested(value)) is not None:
@@ -307,6 +309,8 @@ class Profile(Report):
             raise unknown("pivot", name, PIVOTS)
         if continuity and name not in WITH_Q:
             raise InputError("The continuity correction is for pivot='rstar' or 'lugannani-rice'.")
+        if continuity and name != "rstar-frw" and path.has_correction:
+            return Pivot(name, 1), Pivot(name, -1)
         if name not in path.pivots and path.is_irregular:
             message = f"The pivot {name!r} is undefined: {path.first_order}. This is from r instead"
             one_sided = ", and has one side only." if math.isinf(path.runs_off or 0) else "."

@@ -87,6 +87,11 @@ class Path(ABC):
         """The distance at which a limit counts as infinite."""
         return FARTHEST * self.first_step
 
+    @property
+    def has_correction(self) -> bool:
+        """Whether an irregular path has the pivots with a continuity correction all the same."""
+        return False
+
     def to_natural(self, working: float) -> float:
         """The value that users see; it rises with the working value."""
         return working

@@ -127,7 +127,8 @@ class Sample:
         if pivot.correction:
             step = pivot.correction * self.path.lattice * self.path.stations.se
             delta = np.where(np.abs(step * self.t) < 1e-7, 1e-7, step * self.t)
-            whole = whole - step * stretch * np.log(special.exprel(delta)) / delta
+            growth = np.log(special.exprel(delta)) / delta - 0.5 * self.path.is_half_way
+            whole = whole - step * stretch * growth
         if name != "lugannani-rice":
             return r + whole
         # The smaller tail is Φ(-|r|) + φ(r) (1/|q| - 1/|r|), taken in logs to keep its digits.
@@ -145,10 +146,13 @@ class HigherPath(Path):
     ----------
     lattice
         The step of the parameter's sufficient statistic; NaN if it has none.
+    is_half_way
+        Whether the surface has that statistic moved by half a step, for a continuity correction.
     """
 
     first_order = ""
     lattice = math.nan
+    is_half_way = False
 
     def __init__(self, name: str, surface: Surface, top: Summits, weights: Floats) -> None:
         self.name, self.surface, self.stations = name, surface, Stations(surface, top, weights)
@@ -258,6 +262,11 @@ class HigherPath(Path):
         is_plain = asked == {Pivot("r")}  # Its slope is known, and needs no second fit.
         sample = self.sample(values if is_plain else np.concatenate([values, values + nudges]))
         pivots = {pivot: sample.pivot(pivot).tolist() for pivot in asked}
+        for pivot in asked & {Pivot("rstar"), Pivot("rstar-frw")}:
+            if (gaps := np.isnan(pivots[pivot]) & sample.found.converged).any():
+                # The limit may lie beyond the gap, so r carries the search across it.
+                pivots[pivot] = np.where(gaps, sample.r, pivots[pivot]).tolist()
+                self.doubt = self.doubt or _UNDEFINED
         if is_plain:
             slopes = sample.found.gradient[:, 0] / (se * sample.r)
             pivots[Pivot("r")] += (sample.r - slopes * nudges).tolist()

@@ -1,6 +1,5 @@
 """The path of a formula model's parameter: a higher-order one wherever that exists."""
 
-import copy
 import math
 from functools import cached_property
 
@@ -10,12 +9,14 @@ from marglik.likelihood.estimation import Estimate, computing
 from marglik.likelihood.higher.ascent import Summits, ascend
 from marglik.likelihood.higher.path import HigherPath
 from marglik.likelihood.higher.robust import RobustSurface
+from marglik.likelihood.higher.separated import SeparatedPath, with_rows
 from marglik.likelihood.higher.surface import INFINITE_SHAPE, LinearSurface, Surface
 from marglik.likelihood.hlikelihood import spans
 from marglik.likelihood.parameters import Linear, Parameter
 from marglik.likelihood.paths import Path
 from marglik.likelihood.profile import FARTHEST_LOG, FittedPath
 from marglik.likelihood.uncertainty import Uncertainty
+from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
 
 #: The most nodes, over all rows, that Skovgaard's covariances may sum over.
@@ -55,19 +56,19 @@ class RegressionPath(HigherPath):
 
     @cached_property
     def lattice(self) -> float:  # type: ignore[override]
-        """The step by which Σxy can change while the other sufficient statistics stay."""
-        model = self._parameter.h.model
-        if (model.family.name, model.family.link) not in (
-            ("binomial", "logit"),
-            ("poisson", "log"),
-        ):
-            return math.nan
-        j, (_, trials, weights, _) = model.coef_names.index(self.name), model.response
-        others = model.design.select([k for k in range(len(model.coef_names)) if k != j])
-        values = np.unique(model.design.matrix[trials > 0, j])
-        if others.names and spans(others, np.ones((1, len(trials))), weights * trials):
-            values = values - values[0]
-        return common_step(values)
+        return lattice_step(self._parameter.h.model, self.name)
+
+
+def lattice_step(model: Model, name: str) -> float:
+    """The step by which Σxy can change while the other sufficient statistics stay."""
+    if (model.family.name, model.family.link) not in (("binomial", "logit"), ("poisson", "log")):
+        return math.nan
+    j, (_, trials, weights, _) = model.coef_names.index(name), model.response
+    others = model.design.select([k for k in range(len(model.coef_names)) if k != j])
+    values = np.unique(model.design.matrix[trials > 0, j])
+    if others.names and spans(others, np.ones((1, len(trials))), weights * trials):
+        values = values - values[0]
+    return common_step(values)
 
 
 def common_step(values: Floats) -> float:
@@ -98,6 +99,8 @@ class Regression:
         reason = "the likelihood has no regular maximum"
         if parameter.name in fit.limits:
             reason = f"the data are separated, so {parameter.name} has no finite estimate"
+            path = SeparatedPath(self._uncertainty, parameter)
+            path.lattice = lattice_step(fit.h.model, parameter.name)
         elif _has_infinite_shape(fit):
             reason = "the estimate of the shape is in effect infinite"
         elif fit.maximum.converged:
@@ -121,8 +124,7 @@ class Regression:
         if self._fit.limits:
             loose = np.linalg.norm(h.x - axes @ (axes.T @ h.x), axis=0) > 1e-6
             kept = h.conditional.by_data_row(loose.astype(float)) == 0
-            model = copy.copy(model)
-            model.response = model.response._replace(weights=model.response.weights * kept)
+            model = with_rows(model, kept)
         kind = RobustSurface if model.family.has_many_modes else LinearSurface
         surface = kind(model, axes if self._fit.limits else None)
         start = np.append(values[h.coef] @ axes, values[h.spread])

@@ -102,15 +102,11 @@ class RobustSurface(LinearSurface):
         return values[0] - values[1] if len(values) > 1 else math.inf
 
     def rivals(self, free: Floats) -> Floats:
-        if (
-            np.abs(free[self.coef]).max(initial=0.0)
-            < 1e-9 * np.abs(self.reach(self._starts[:1])).min()
-        ):
+        least = 1e-9 * np.abs(self.reach(self._starts[:1])).min()
+        if np.abs(free[self.coef]).max(initial=0.0) < least:
             return super().rivals(free)  # With the coefficients held there is one maximum.
-        if (
-            self._is_unimodal and len(self._wanted) <= _FEW_ROWS * self.size
-        ):  # At a small sigma, each cluster of rows has its own.
+        is_small = len(self._wanted) <= _FEW_ROWS * self.size
+        if self._is_unimodal and is_small:  # At a small sigma, each cluster of rows has its own.
             places = np.quantile(self._wanted, np.linspace(0.1, 0.9, 5)) / self.x[0, 0]
             return np.column_stack([places, np.full(5, self.maxima.thetas[0, 1])])
-        is_small = len(self._wanted) <= _FEW_ROWS * self.size
         return np.vstack([self.maxima.thetas[1:4], self._starts[: is_small * _RIVALS]])[:_RIVALS]
