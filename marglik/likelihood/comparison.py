@@ -144,12 +144,13 @@ def nesting(smaller: HLikelihood, larger: HLikelihood) -> Nesting:
     one, other = smaller.model, larger.model
     weights = one.response.weights * one.response.trials
     is_same = one.family.name == other.family.name
-    is_limit = (one.family.name, other.family.name) in LIMITS
+    is_limit = (one.family.name, other.family.name) in LIMITS and len(larger.d) > 0
     if one.family.link != other.family.link or not (is_same or is_limit):
         return Nesting(False)
     if not contains(other.design, one.design, weights):
         return Nesting(False)
-    if len(smaller.d) and not contains(larger.dispersion, smaller.dispersion, weights):
+    has_dispersion = len(smaller.d) or one.dispersion is not None  # It may be held.
+    if has_dispersion and not contains(larger.dispersion, smaller.dispersion, weights):
         return Nesting(False)
     for term in one.random:
         if not any(

@@ -258,3 +258,50 @@ def test_the_command_line(capsys, tmp_path):
     assert main([*command[:5], "--at", "1"]) != 0
     assert main(["fit", "sleepstudy", "reaction ~ (1 | subject)", "--higher-order", "sigma"]) != 0
     assert "without random effects" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+@pytest.mark.parametrize("table", [[[0, 9], [5, 4]], [[5, 4], [0, 9]], [[6, 0], [0, 7]]])
+def test_the_correction_follows_fishers_test_under_separation(table):
+    hits, misses = np.transpose(table)
+    model = ml.Model("cbind(a, b) ~ x", {"a": hits, "b": misses, "x": [1, 0]}, "binomial")
+    profile = ml.fit(model).profile("x")
+    exact = stats.contingency.odds_ratio(table).confidence_interval()
+    assert np.exp(profile.interval(0.95, "rstar", continuity=True)) == pytest.approx(exact, rel=0.1)
+    for side in ("less", "greater"):
+        found = profile.pvalue(0, "rstar", continuity=True, alternative=side)
+        assert found == pytest.approx(stats.fisher_exact(table, side).pvalue, rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+def test_the_correction_beside_another_empty_level():
+    model = ml.Model("y ~ f", {"y": [3, 0, 0], "f": list("abc")}, "poisson")
+    exact = special.logit(stats.binomtest(0, 3).proportion_ci())
+    found = ml.fit(model).profile("fb").interval(0.95, "rstar", continuity=True)
+    assert found == pytest.approx(exact, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:In the profile")
+def test_a_limit_beyond_a_gap_in_rstar_is_found():
+    rng = np.random.default_rng(6)
+    x, z = rng.normal(size=(2, 12))
+    rng.integers(1, 4, 12), rng.normal(size=12)
+    data = {"x": x, "z": z, "y": 1 + x + rng.standard_t(4, 12)}
+    profile = ml.fit(ml.Model("y ~ x + z", data, "cauchy")).profile("x")
+    upper = profile.interval(0.95, "rstar")[1]
+    assert np.isnan(profile.statistic(1.8, "rstar"))
+    assert upper > 1.8
+    assert profile.significance(upper, "rstar") == pytest.approx(0.025, rel=1e-3)
+
+
+def test_anova_tests_a_held_dispersion_only_against_its_own_value():
+    data = {"x": X, "y": np.round(3 + X + 2 * np.sin(7 * X))}
+
+    def p_value(small, large):
+        pairs = ("y ~ 1", *small), ("y ~ x", *large)
+        return ml.anova(*(ml.fit(ml.Model(f, data, e, dispersion=s)) for f, e, s in pairs)).p_value
+
+    gain = np.var(data["y"]) * len(X) * np.corrcoef(X, data["y"])[0, 1] ** 2
+    assert p_value(("gaussian", 2), ("gaussian", 2)) == pytest.approx(stats.chi2.sf(gain / 4, 1))
+    assert np.isnan(p_value(("gaussian", 1), ("gaussian", 2)))
+    assert np.isnan(p_value(("poisson", None), ("negative_binomial", 2)))
