@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,7 @@ from marglik.interface.fit_summary import number
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.report import Section, jsonable
 from marglik.likelihood.higher import nonlinear
+from marglik.likelihood.higher.curves import other_starts
 from marglik.likelihood.higher.nonlinear import NonlinearPath, NonlinearSurface
 from marglik.likelihood.joint.estimate import calculating, estimate_joint
 from marglik.models.nonlinear import NonlinearModel
@@ -134,17 +136,19 @@ class NonlinearFit(LatentFit):
         normal_quantile(level)
         if interval not in _INTERVALS:
             raise unknown("interval", interval, filter(None, _INTERVALS))
+        is_new = interval == "prediction"
         rows, index, complete = (
-            (None, model.row_labels, slice(None)) if data is None else model.read(data)
+            (None, model.row_labels, slice(None)) if data is None else model.read(data, is_new)
         )
         with calculating(model):
-            (mean, slopes), (logs, _) = (
-                f(point[None]) for f in nonlinear.row_functions(model, rows)
-            )
+            curve = model.mean(nonlinear.traced_values(model), rows)
+            mean, slopes = nonlinear.RowFunction(curve, model.size)(point[None])
             columns = {"estimate": mean[0]}
             if interval:
                 variance = self.estimate.variances(sparse.csr_array(slopes[0].T))
-                variance = variance + (np.exp(2 * logs[0]) if interval == "prediction" else 0.0)
+                if is_new:
+                    spread = model.moments(self.values, rows)[1]
+                    variance = variance + np.where(spread >= 0, spread, math.nan)
                 df = len(model.y) - len(model.coefficients) if self._has_spread else math.inf
                 is_biased = self.method == "ml" and self._has_spread
                 se = np.sqrt(variance * (len(model.y) / df if is_biased else 1.0))
@@ -262,17 +266,10 @@ def fit_nonlinear(
 
 def _fitted(model: NonlinearModel, method: str, start: Floats | None) -> NonlinearFit:
     """REML starts from the ML fit, where the mean's parameters have a mode to integrate about."""
-    found = NonlinearFit(model, estimate_joint(model, start=start))
-    mean, sd = found._moments
-    if found._has_spread and sd.min() <= 1e-11 * np.abs(mean).max():
-        raise InputError(
-            f"The variance of row {model.rows[sd.argmin()] + 1} shrinks to zero, so the likelihood "
-            "has no maximum. Check that the mean does not fit exactly, and simplify the variance."
-        )
+    found = _climbed(model, start)
     with calculating(model):
-        surface = found._surface
-        found = NonlinearFit(model, nonlinear.with_exact_information(found.estimate, surface))
-        vars(found)["_surface"] = surface
+        if start is None and (found.warnings or found.on_boundary):
+            found = _best_of_other_starts(found)
         if method == "ml":
             return found
         if found._infinite or found.estimate.spread is None:
@@ -281,3 +278,32 @@ def _fitted(model: NonlinearModel, method: str, start: Floats | None) -> Nonline
                 "Simplify the model, or try other starts."
             )
     return NonlinearFit(model, estimate_joint(model.restricted(), start=found.estimate.state.point))
+
+
+def _climbed(model: NonlinearModel, start: Floats | None) -> NonlinearFit:
+    found = NonlinearFit(model, estimate_joint(model, start=start))
+    with calculating(model):
+        mean, sd = found._moments
+        if found._has_spread and sd.min() <= 1e-11 * np.abs(mean).max():
+            raise InputError(
+                f"The variance of row {model.rows[sd.argmin()] + 1} shrinks to zero, so the "
+                "likelihood has no maximum. Check that the mean does not fit exactly, and "
+                "simplify the variance."
+            )
+        surface = found._surface
+        found = NonlinearFit(model, nonlinear.with_exact_information(found.estimate, surface))
+    vars(found)["_surface"] = surface
+    return found
+
+
+def _best_of_other_starts(stuck: NonlinearFit) -> NonlinearFit:
+    """A poor start ends on a plateau. Only a higher maximum that is regular takes its place."""
+    model, best, record = stuck.model, stuck, stuck.loglik + 1e-2
+    for start in other_starts(stuck._surface):
+        with suppress(InputError):
+            found = _climbed(model, start)
+            # Of mirror images, as ±c in c², the one with the signs of the user's start.
+            flips = model.entries(found.estimate.state.point) * model.layout.start < 0
+            if (score := found.loglik - 1e-4 * flips.sum()) > record and found._is_regular:
+                best, record = found, score
+    return best

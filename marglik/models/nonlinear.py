@@ -30,6 +30,9 @@ _FUNCTIONS: Functions = {
     "atan": np.arctan,
 }
 
+# Columns by name, and their length.
+type NewRows = tuple[Mapping[str, Values], int]
+
 
 class Curve(Expression):
     """An expression of columns and of ``parameters``, whose values may be traced."""
@@ -109,8 +112,10 @@ class NonlinearModel(Latent):
         if variance == "sigma^2" and "sigma" in table.names:
             raise InputError("sigma is a column too. Write variance='s^2', and give s a start.")
         self._response, self._has_mu = Expression(response), "mu" in own
+        #: Whether the variance has the scale that needs no start.
+        self.has_sigma = "sigma" in own
         self.columns = self._columns(table, [*declared], own)
-        frame = self._frame(table, self._response)
+        frame = self._frame(table, self.columns, self._response)
         #: The positions, in the table, of the rows that are used.
         self.rows, self.notes, self.table_rows = frame.rows, frame.notes, len(table)
         self.row_labels = labels_of(data, len(table))[self.rows]
@@ -118,12 +123,12 @@ class NonlinearModel(Latent):
         self._data = _by_name(frame)
         read = {n: table[n].array for n in [*self._response.columns(table.names), *self.columns]}
         self.arguments["data"] = pd.DataFrame(read, labels_of(data, len(table)), copy=True)
-        if "sigma" in own:
+        if self.has_sigma:
             declared["sigma"] = Parameter(lower=0, start=1.0)
         if len(self.y) < len(declared):
             raise InputError(f"{len(self.y)} row(s) cannot determine {len(declared)} parameters.")
         scale = self._check_start(declared)
-        if "sigma" in own:
+        if self.has_sigma:
             declared["sigma"] = Parameter(lower=0, start=scale)
         super().__init__(declared, coefficients=[n for n in declared if n in self._mean.names])
         self._log_prior = log_prior and UserFunction("log_prior", log_prior, list(declared), {})
@@ -131,6 +136,16 @@ class NonlinearModel(Latent):
     @property
     def label(self) -> str:
         return self.formula
+
+    @property
+    def numeric_columns(self) -> list[Floats]:
+        """The response, and the numbers that the mean reads."""
+        read = [self._data[name] for name in self._mean_columns]
+        return [self.y, *(np.asarray(v, float) for v in read if not isinstance(v, pd.Categorical))]
+
+    @property
+    def _mean_columns(self) -> list[str]:
+        return [name for name in self.columns if name in self._mean.columns(self.columns)]
 
     def _columns(self, table: Table, parameters: list[str], own: Sequence[str]) -> list[str]:
         read = [*self._mean.columns(table.names), *self._variance.columns(table.names)]
@@ -156,8 +171,8 @@ class NonlinearModel(Latent):
             )
         return [name for name in dict.fromkeys(read) if name in table.names]
 
-    def _frame(self, table: Table, *more: Expression) -> Frame:
-        variables = [*more, *(Expression(name, is_column=True) for name in self.columns)]
+    def _frame(self, table: Table, columns: list[str], *more: Expression) -> Frame:
+        variables = [*more, *(Expression(name, is_column=True) for name in columns)]
         return build_frame(table, variables, {}, self.functions)
 
     def _check_start(self, declared: Mapping[str, Parameter]) -> float:
@@ -172,24 +187,32 @@ class NonlinearModel(Latent):
             if not (valid := valid & (np.abs(found) < 1e150)).all():
                 raise InputError(
                     f"At the starting values the {what} is {found[valid.argmin()]:g} in row "
-                    f"{self.rows[valid.argmin()] + 1}. Change the start, or the expression."
+                    f"{self.rows[valid.argmin()] + 1}. Change the start or the expression, or drop "
+                    "the row."
                 )
         return math.sqrt(np.mean((self.y - mean) ** 2 / variance)) or 1.0
 
-    def moments(
-        self, values: Mapping[str, Any], data: tuple[Mapping[str, Values], int] | None = None
-    ) -> tuple[Any, Any]:
-        """Each row's mean and variance; or those of new ``data``, as ``read`` gives them."""
+    def mean(self, values: Mapping[str, Any], data: NewRows | None = None) -> Any:
+        """Each row's; or that of new ``data``, as ``read`` gives them."""
         columns, count = data or (self._data, len(self.y))
-        known = {**columns, **values}
-        mean = _each_row("mean", self._mean.at(known, self.functions), count)
-        known |= {"mu": mean} if self._has_mu else {}
+        return _each_row("mean", self._mean.at({**columns, **values}, self.functions), count)
+
+    def moments(self, values: Mapping[str, Any], data: NewRows | None = None) -> tuple[Any, Any]:
+        """The mean, and the variance too."""
+        (columns, count), mean = data or (self._data, len(self.y)), self.mean(values, data)
+        known = {**columns, **values} | ({"mu": mean} if self._has_mu else {})
         return mean, _each_row("variance", self._variance.at(known, self.functions), count)
 
-    def read(self, data: Any) -> tuple[tuple[Mapping[str, Values], int], pd.Index, Any]:
-        """New rows' columns and their number, the table's labels, and the complete rows' places."""
-        frame = self._frame(table := Table(data))
-        return (_by_name(frame), len(frame.rows)), labels_of(data, len(table)), frame.rows
+    def read(self, data: Any, with_variance: bool) -> tuple[NewRows, pd.Index, Any]:
+        """The complete new rows, the table's labels, and those rows' places."""
+        table = Table(data)
+        frame = self._frame(table, self.columns if with_variance else self._mean_columns)
+        for name, new in (columns := _by_name(frame)).items():
+            if isinstance(old := self._data[name], pd.Categorical):
+                for level in pd.unique(np.asarray(new)).tolist():
+                    if level not in old.categories:
+                        raise unknown(f"level of {name}", level, map(str, old.categories))
+        return (columns, len(frame.rows)), labels_of(data, len(table)), frame.rows
 
     def log_density(self, values: Mapping[str, Any]) -> Any:
         mean, variance = self.moments(values)

@@ -45,10 +45,9 @@ class RowFunction:
         return table[:, 0].copy(), np.einsum("bli,lki->bki", table[:, 1:], self._loadings)
 
 
-def row_functions(model: NonlinearModel, data: Any = None) -> tuple[RowFunction, RowFunction]:
-    """The mean and the log standard deviation of the model's rows, or of new ones."""
-    mean, variance = model.moments(model.unpacked(functions.point(model.size))[0], data)
-    return RowFunction(mean, model.size), RowFunction(0.5 * np.log(variance), model.size)
+def traced_values(model: NonlinearModel) -> dict[str, Any]:
+    """The parameters, as functions of the engine's point."""
+    return model.unpacked(functions.point(model.size))[0]
 
 
 class NonlinearSurface(Surface):
@@ -58,7 +57,8 @@ class NonlinearSurface(Surface):
         ones = np.ones(len(model.y))
         super().__init__(Gaussian(), Response(model.y, ones, ones))
         self.model, self.size, self.constant, self._estimate = model, model.size, 0.0, estimate
-        self._mean, self._logs = row_functions(model)
+        mean, variance = model.moments(traced_values(model))
+        self._mean, self._logs = (RowFunction(f, self.size) for f in (mean, 0.5 * np.log(variance)))
         joint = model.joint
         assert isinstance(joint, TracedJoint)
         self._joint, self._programs = joint, []
