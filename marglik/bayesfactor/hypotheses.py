@@ -96,7 +96,7 @@ def named_effects(model: Model, keys: tuple[str, ...]) -> set[Effect]:
 
 
 def restricted(
-    model: Model, solution: Solution, absent: set[Effect], held: Mapping[str, float]
+    model: Model, solution: Solution, absent: set[Effect], held: Mapping[str, float] | None = None
 ) -> Model:
     """The model that meets some equalities, lacks some random effects and holds correlations."""
     origin, basis, kept, _ = solution
@@ -105,7 +105,7 @@ def restricted(
     if basis[list(gone)].any():
         matrix, mean, spread = design.matrix @ basis, design.mean @ basis, design.spread @ basis
         smaller.design = replace(smaller.design, matrix=matrix, mean=mean, spread=spread)
-    for name, value in held.items():
+    for name, value in (held or {}).items():
         smaller = smaller.holding(name, value)
     return smaller
 
