@@ -11,12 +11,15 @@ import pandas as pd
 from marglik.errors import InputError
 from marglik.interface.fit_results import Fit
 from marglik.interface.fit_summary import probability
+from marglik.interface.nonlinear_comparison import comparable_curves, curve_within
+from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.report import Report, Section, jsonable
 from marglik.interface.structured_comparison import comparable_fits
 from marglik.interface.structured_fit import StructuredFit
 from marglik.likelihood.comparison import comparable, nesting, tail_probability
-from marglik.likelihood.structured_nesting import within
+from marglik.likelihood.structured_nesting import Within, within
 from marglik.models.model import Model
+from marglik.models.nonlinear import NonlinearModel
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -67,7 +70,7 @@ class Anova(Report):
         return [formulas, pd.DataFrame(cells, index), "\n".join(self.notes)]
 
 
-def anova(*fits: Fit | StructuredFit) -> Anova:
+def anova(*fits: Fit | StructuredFit | NonlinearFit) -> Anova:
     """Compare fits of the same rows by likelihood ratio, AIC, BIC and conditional AIC.
 
     REML fits with different fixed effects are redone by ML, and fits with different integration
@@ -87,17 +90,25 @@ def anova(*fits: Fit | StructuredFit) -> Anova:
     >>> round(ml.anova(small, large).statistic, 2)
     42.84
     """
-    if len(fits) < 2 or not all(isinstance(fit, Fit | StructuredFit) for fit in fits):
+    if len(fits) < 2:
         raise InputError(
             "anova needs two or more results of fit; for one term, use fit.wald(term)."
         )
+    for fit in fits:
+        if not isinstance(fit, Fit | StructuredFit | NonlinearFit):
+            raise InputError(
+                f"anova needs results of fit for formula or nonlinear models, not a "
+                f"{type(fit).__name__}. Other fits compare by their loglik and aic."
+            )
     alike: Sequence[Any]
     if len(plain := [fit for fit in fits if isinstance(fit, Fit)]) == len(fits):
         models = [fit.model for fit in plain]
         estimates, notes = comparable(models, [fit.estimate for fit in plain])
         alike = list(map(Fit, models, estimates))
+    elif len(others := [fit for fit in fits if not isinstance(fit, NonlinearFit)]) == len(fits):
+        alike, notes = comparable_fits(others)
     else:
-        alike, notes = comparable_fits(fits)
+        alike, notes = comparable_curves(fits)
     ordered = dict(sorted(enumerate(alike, 1), key=lambda item: item[1].n_parameters))
     notes += [f"Model {number}: {text}" for number, fit in ordered.items() for text in fit.warnings]
     names = ("n_parameters", "loglik", "aic", "bic", "caic")
@@ -114,8 +125,10 @@ def anova(*fits: Fit | StructuredFit) -> Anova:
     return Anova(table, alike[0].method, tuple(notes))
 
 
-def _described(model: Model) -> str:
+def _described(model: Model | NonlinearModel) -> str:
     """The formula, with the options that give it a structure."""
+    if isinstance(model, NonlinearModel):
+        return f"{model.formula}, variance {model.variance}"
     given = model.arguments if model.is_structured else {}
     names = ("residual_correlation", "random_distribution", "dispersion", "random_dispersion")
     options = [f"{n}={given[n]!r}" for n in names if given.get(n) not in (None, "normal")]
@@ -123,11 +136,17 @@ def _described(model: Model) -> str:
     return ", ".join([model.formula, *options, *matrices])
 
 
+def _within(smaller: Any, larger: Any) -> Within | None:
+    if isinstance(larger, NonlinearFit):
+        return curve_within(smaller, larger)
+    return within(smaller.model, larger.model)
+
+
 def _test(smaller: Any, larger: Any, label: str, notes: list[str]) -> dict[str, float]:
     df = larger.n_parameters - smaller.n_parameters
     if isinstance(larger, Fit):
         nested, zeros = nesting(smaller.estimate.h, larger.estimate.h)
-    elif nested := (found := within(smaller.model, larger.model)) is not None:
+    elif nested := (found := _within(smaller, larger)) is not None:
         assert found is not None
         zeros = found.at_boundary
         if found.loses_parameter:

@@ -27,6 +27,7 @@ def within(one: Model, other: Model) -> Within | None:
         one, other = one.outcome.comparable(one), other.outcome.comparable(other)
     names = one.family.name, other.family.name
     is_limit = names in LIMITS or names == ("multinomial", "dirichlet_multinomial")
+    is_limit &= other.dispersion is None or bool(other.dispersion.names)  # A held shape has none.
     if one.family.link != other.family.link or not (
         one.family.name == other.family.name or is_limit
     ):
