@@ -68,7 +68,7 @@ class HigherOrder:
         profiles = [result.profile(name) for name in names]
         for profile in profiles:
             if "rstar" not in profile.pivots:  # This refuses, or warns that r stands in.
-                profile.interval(level, "rstar")
+                profile.interval(level, "rstar", continuity=self.continuity)
         if self.plot and len(profiles) == 1:
             write_picture(
                 SimpleNamespace(plot=partial(profiles[0].plot, level, kind="all")), self.plot
