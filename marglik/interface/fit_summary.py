@@ -12,6 +12,7 @@ from marglik.likelihood.estimation import Estimate
 
 if TYPE_CHECKING:
     from marglik.interface.fit_results import Fit
+    from marglik.interface.structured_fit import StructuredFit
 
 _RULES = {"exact": "", "laplace": " (Laplace)", "laplace2": " (second-order Laplace)"}
 _OVERDISPERSION = {
@@ -66,8 +67,8 @@ def sections(fit: "Fit", identified: bool) -> list[Section]:
     return [
         _heading(fit),
         _criteria(fit),
-        _random(fit),
-        _fixed(fit),
+        random_table(fit),
+        fixed_table(fit),
         *_spread(fit),
         "\n".join(notes),
     ]
@@ -100,7 +101,8 @@ def _criteria(fit: "Fit") -> Section:
     return pd.DataFrame({name: f"{value:.2f}" for name, value in values.items()}, index=[""])
 
 
-def _random(fit: "Fit") -> Section:
+def random_table(fit: "Fit | StructuredFit") -> Section:
+    """The variances and correlations of the effects, and the residual variance."""
     labels, rows = [], []
     for group, sds in fit.random_sd.items():
         correlations = fit.random_corr[group].to_numpy()
@@ -116,7 +118,8 @@ def _random(fit: "Fit") -> Section:
     return table if any(table["Corr"]) else table.drop(columns="Corr")
 
 
-def _fixed(fit: "Fit") -> Section:
+def fixed_table(fit: "Fit | StructuredFit") -> Section:
+    """The coefficients and their tests."""
     table = fit.coef_table
     letter = "t" if np.isfinite(table["df"]).any() else "z"
     cells = {"Estimate": table["estimate"].map(number), "Std. Error": table["se"].map(number)}

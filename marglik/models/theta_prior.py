@@ -140,7 +140,7 @@ def resolve_theta_prior(model: Model, joint: JointPrior) -> ThetaPrior:
     """The prior of a model's θ; ``joint`` has that of its dispersion."""
     model.require_plain()
     terms, dispersion = term_table(model.random), dispersion_coordinates(model)
-    backs = tuple(_back(model, term) for term in model.random)
+    backs = tuple(effect_basis(model, term) for term in model.random)
     description: dict[str, str] = {}
     parts = [
         _term_prior(model, term, back, description)
@@ -170,7 +170,7 @@ def default_scale_prior(model: Model, size: float = 1.0) -> priors.ScalePrior:
     return priors.HalfStudentT(3.0, size * math.sqrt(LATENT_VARIANCES.get(model.family.link, 1.0)))
 
 
-def _back(model: Model, term: RandomTerm) -> Floats:
+def effect_basis(model: Model, term: RandomTerm) -> Floats:
     """Effects are sampled on the columns that their prior is for; on others it has spikes.
 
     Defaults alone are for centred columns, so that a covariate's origin does not matter.
