@@ -29,6 +29,9 @@ from marglik.samplers.runner import Runner, whole_number
 
 _INTERVALS = (None, "confidence", "prediction")
 _RESIDUALS = ("response", "pearson", "studentized")
+# A curve that leaves this share of the response's variance may be on the wrong hill. It gives way
+# to a maximum whose log likelihood is clearly higher.
+_WEAK, _CLEARLY_HIGHER = 0.3, 2.0
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -269,7 +272,9 @@ def _fitted(model: NonlinearModel, method: str, start: Floats | None) -> Nonline
     found = _climbed(model, start)
     with calculating(model):
         if start is None and (found.warnings or found.on_boundary):
-            found = _best_of_other_starts(found)
+            found = _best_of_other_starts(found, 1e-2)
+        elif start is None and np.mean((model.y - found._moments[0]) ** 2) > _WEAK * model.y.var():
+            found = _best_of_other_starts(found, _CLEARLY_HIGHER)
         if method == "ml":
             return found
         if found._infinite or found.estimate.spread is None:
@@ -296,9 +301,9 @@ def _climbed(model: NonlinearModel, start: Floats | None) -> NonlinearFit:
     return found
 
 
-def _best_of_other_starts(stuck: NonlinearFit) -> NonlinearFit:
-    """A poor start ends on a plateau. Only a higher maximum that is regular takes its place."""
-    model, best, record = stuck.model, stuck, stuck.loglik + 1e-2
+def _best_of_other_starts(stuck: NonlinearFit, margin: float) -> NonlinearFit:
+    """A poor start ends on a plateau or a low hill. Only a regular maximum takes its place."""
+    model, best, record = stuck.model, stuck, stuck.loglik + margin
     for start in other_starts(stuck._surface):
         with suppress(InputError):
             found = _climbed(model, start)

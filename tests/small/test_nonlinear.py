@@ -166,3 +166,70 @@ def test_posterior_and_evidence_of_a_linear_mean():
     assert result.log_evidence == pytest.approx(truth, abs=4 * result.mcse + 1e-6)
     draws = ml.sample(model, seed=1).posterior["b"]
     assert float(draws.mean()) == pytest.approx(x @ y / (x @ x + 0.5), abs=0.1 * float(draws.std()))
+
+
+def least_squares(curve, start, x, y):
+    estimates = optimize.curve_fit(curve, x, y, start, xtol=1e-13, ftol=1e-13)[0]
+    return estimates, ((y - curve(x, *estimates)) ** 2).sum()
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize(
+    ("mean", "curve", "truth"),
+    [
+        (
+            "a / (1 + exp((b - x) / c))",
+            lambda x, a, b, c: a / (1 + np.exp((b - x) / c)),
+            (90, 2005, 3),
+        ),
+        (
+            "a + b * exp(c * (1990 - x))",
+            lambda x, a, b, c: a + b * np.exp(c * (1990 - x)),
+            (1e6, 50, 0.2),
+        ),
+    ],
+)
+def test_a_start_on_a_plateau_still_reaches_the_maximum(mean, curve, truth, start):
+    x = np.linspace(1990, 2020, 25)
+    y = curve(x, *truth) + np.random.default_rng(1).normal(size=25)
+    fit = ml.fit(ml.NonlinearModel(f"y ~ {mean}", {"x": x, "y": y}, dict.fromkeys("abc", start)))
+    assert fit.coef.to_numpy() == pytest.approx(least_squares(curve, truth, x, y)[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("half", [-3.0, -10.0])
+def test_a_start_between_two_poles_does_not_stay_there(half):
+    x = np.linspace(0.5, 20, 25)
+    y = 20 * x / (3 + x) + np.random.default_rng(1).normal(0, 0.5, 25)
+    fit = ml.fit(ml.NonlinearModel("y ~ a * x / (b + x)", {"x": x, "y": y}, {"a": 1, "b": half}))
+    best, _ = least_squares(lambda x, a, b: a * x / (b + x), (20, 3), x, y)
+    assert fit.coef.to_numpy() == pytest.approx(best, rel=1e-5)
+
+
+def test_anova_finds_the_nesting_of_curves_under_other_names():
+    def fitted(mean, **start):
+        return ml.fit(ml.NonlinearModel(f"cal ~ {mean}", DATA, start))
+
+    small, x, y = ml.fit(ml.NonlinearModel(CURVE, DATA, START), "reml"), DATA["time"], DATA["cal"]
+    _, before = least_squares(lambda x, a, b: a * (1 - np.exp(-b * x)), (4, 0.2), x, y)
+    _, after = least_squares(lambda x, a, b, k: a * (1 - np.exp(-b * x**k)), (4, 0.2, 1), x, y)
+    chance, weibull = stats.chi2.sf(27 * np.log(before / after), 1), "u * (1 - exp(-(time / v)^k))"
+    assert ml.anova(small, fitted(weibull, u=4, v=5, k=1.2)).p_value == pytest.approx(chance, 1e-4)
+    bounded = fitted(weibull, u=4, v=5, k=ml.Parameter(lower=1, start=1.2))
+    assert ml.anova(small, bounded).p_value == pytest.approx(chance / 2, 1e-4)
+    assert np.isnan(ml.anova(small, fitted("a + b * time + c * time^2", a=0, b=0, c=0)).p_value)
+    with pytest.raises(ml.InputError, match="linear model as a NonlinearModel"):
+        ml.anova(small, ml.fit(ml.Model("cal ~ time", DATA)))
+    with pytest.raises(ml.InputError, match="differ in their rows"):
+        ml.anova(small, ml.fit(ml.NonlinearModel(CURVE, DATA[1:], START)))
+
+
+def test_new_rows_need_only_the_columns_and_levels_that_are_used():
+    data = DATA.assign(w=np.arange(1, 28), g=list("abb") * 9)
+    model = ml.NonlinearModel("cal ~ a + d * (g == 'b')", data, {"a": 0, "d": 0}, "sigma^2 / w")
+    fit, own = ml.fit(model), data[data["g"] == "b"]
+    found = fit.predict({"g": ["b"]})["estimate"]
+    assert found[0] == pytest.approx(np.average(own["cal"], weights=own["w"]))
+    with pytest.raises(ml.InputError, match="column 'w'"):
+        fit.predict({"g": ["b"]}, interval="prediction")
+    with pytest.raises(ml.InputError, match="level of g 'B'"):
+        fit.predict({"g": ["B"]})
