@@ -44,7 +44,7 @@ def model_of(frame):
 
 def bayes_factor(model):
     found = ml.bayes_factor(model, "x10 = 0", seed=1)
-    return f"log B01 {found.log_bf01:.4f} ± {found.mcse:.4f}"
+    return f"log B01 {found.log_bf01:.6f} ± {found.mcse:.6f}"
 
 
 def fit(model):

@@ -125,14 +125,13 @@ def cases():
 
 
 def measured(run, given):
-    """CPU seconds; and, from a second run, the peak of what was allocated."""
+    """CPU seconds, and the megabytes that a run before it allocated at its peak."""
     with contextlib.redirect_stdout(io.StringIO()):
-        seconds = harness.timed(run, given)[1]
         tracemalloc.start()
         run(given)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return min(seconds, harness.timed(run, given)[1]) if seconds < 1 else seconds, peak / 1e6
+        return harness.timed(run, given)[1], peak / 1e6
 
 
 def cold(rows):

@@ -126,7 +126,7 @@ class Tall(NDArrayOperatorsMixin):
         if len(key) != 2 or any(k is None or k is ... or np.ndim(k) > 1 for k in key):
             return np.asarray(self)[key]
         rows, columns = key[::-1] if self.flipped else key
-        if not (isinstance(rows, slice) or isinstance(columns, slice)):
+        if np.ndim(rows) and np.ndim(columns):  # Pairs of entries.
             return np.asarray(self)[key]
         right = np.eye(self.transform.shape[1])[:, columns]
         used = np.flatnonzero(np.atleast_2d((self.transform @ right).T).any(axis=0))
