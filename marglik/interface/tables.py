@@ -56,7 +56,7 @@ def read_table(
     try:
         content = Path(path).expanduser().read_bytes()
         if suffix in _PARQUET:
-            return pd.read_parquet(io.BytesIO(content), engine="pyarrow")
+            return _with_named_index(pd.read_parquet(io.BytesIO(content), engine="pyarrow"))
         if suffix in _WORKBOOKS:
             names, cells = _sheet_cells(content, sheet, skip)
         else:
@@ -87,6 +87,12 @@ def _check_options(given: dict[str, Any], suffix: str) -> None:
         raise InputError(f"skip must be a number of rows, 0 or more, not {given['skip']!r}.")
 
 
+def _with_named_index(table: pd.DataFrame) -> pd.DataFrame:
+    """A column that pandas saved as its index is in the file, and a formula may name it."""
+    named = [name for name in table.index.names if name is not None and name not in table]
+    return table.reset_index(named)
+
+
 def _decoded(content: bytes, encoding: str | None) -> str:
     from chardet import detect
 
@@ -99,7 +105,7 @@ def _decoded(content: bytes, encoding: str | None) -> str:
             return text.removeprefix("\ufeff")
     raise InputError(
         "it is not text in a known encoding. Save it as CSV in UTF-8, or give its encoding, such "
-        "as 'cp1251'. Name a workbook .xlsx, and a Parquet file .parquet"
+        "as 'cp1251'. Unpack a zip or gz file; name a workbook .xlsx, and a Parquet file .parquet"
     )
 
 

@@ -183,3 +183,12 @@ def test_any_word_can_name_a_column(name):
 
 def test_a_point_is_decimal_where_commas_separate(tmp_path):
     assert read(tmp_path, "x,g\n1.125,a\n950,b\n")["x"].tolist() == [1.125, 950]
+
+
+def test_a_parquet_files_named_index_is_a_column(tmp_path):
+    CLEAN.set_index("plot.id").to_parquet(path := tmp_path / "data.parquet")
+    pd.testing.assert_frame_equal(ml.read_table(path), CLEAN, check_like=True)
+    CLEAN.set_index("plot.id", drop=False).to_parquet(path)
+    assert list(ml.read_table(path)) == list(CLEAN)
+    CLEAN.iloc[[4, 0, 1]].to_parquet(path)
+    pd.testing.assert_frame_equal(ml.read_table(path), CLEAN.iloc[[4, 0, 1]])
