@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from marglik.errors import unknown
 from marglik.interface import bayes_plots as plots
-from marglik.interface.report import Report, Section, from_log, jsonable
+from marglik.interface.report import Report, Section, from_log, jsonable, warning_lines
 from marglik.numerics.arrays import Floats
 
 
@@ -43,7 +43,7 @@ class Recorded(Report):
         return lines | ({"Model": self._model_line()} if alternative else {})
 
     def _footer(self) -> str:
-        lines = [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
+        lines = [*self.notes, *warning_lines(self.warnings)]
         ending = (
             f"Errors are Monte Carlo standard errors. Seed {self.seed}; marglik {self.version}."
         )

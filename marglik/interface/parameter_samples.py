@@ -12,7 +12,7 @@ from marglik.errors import InputError, unknown
 from marglik.interface.figures import panels, plain
 from marglik.interface.fit_profile import normal_quantile
 from marglik.interface.fit_summary import number
-from marglik.interface.report import VERSION, Report, Section
+from marglik.interface.report import VERSION, Report, Section, warning_lines
 from marglik.numerics.arrays import Flags, Floats
 
 _INTERVALS = ("percentile", "basic", "normal")
@@ -126,7 +126,7 @@ class ParameterDraws(ParameterSample):
         }
         if not math.isnan(self.pareto_k):
             heading["Weights"] = f"worth {self.ess:,.0f} draws; Pareto k {self.pareto_k:.2f}"
-        return [heading, self._summary_section(), "\n".join(f"Warning: {w}" for w in self.warnings)]
+        return [heading, self._summary_section(), "\n".join(warning_lines(self.warnings))]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

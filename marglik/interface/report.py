@@ -3,7 +3,7 @@
 import html
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -35,6 +35,11 @@ def as_text(sections: list[Section]) -> str:
     return "\n\n".join(_text(section) for section in sections if len(section))
 
 
+def warning_lines(doubts: Iterable[str]) -> list[str]:
+    """A result's warnings as it prints them, after its notes."""
+    return [f"Warning: {doubt}" for doubt in doubts]
+
+
 def _text(section: Section) -> str:
     if isinstance(section, str):
         return section
@@ -60,7 +65,9 @@ def _html(section: Section) -> str:
     if isinstance(section, str):
         return f"<p>{_escaped(section)}</p>"
     if isinstance(section, pd.DataFrame):
-        return section.to_html(border=0, index_names=False)
+        # The title goes in the corner, as in the text; as the index's name it would take a row.
+        title, labels = str(section.index.name or ""), list(map(str, section.index))
+        return section.set_axis(labels).rename_axis(columns=title).to_html(border=0)
     cell = '<{0} style="text-align: left">{1}</{0}>'.format
     rows = (cell("th", _escaped(k)) + cell("td", _escaped(v)) for k, v in section.items())
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from marglik.checks import residuals
 from marglik.checks.laplace import score_test
-from marglik.errors import EstimationError, InputError, ReliabilityWarning, unknown
+from marglik.errors import EstimationError, InputError, ReliabilityWarning, unknown, warn_of
 from marglik.interface.checking import Checking
 from marglik.interface.parameter_samples import Bootstrap, ParameterDraws, ParameterSample
 from marglik.interface.predicting import Chosen, simulation_plan
@@ -62,8 +62,7 @@ class Resampling(Checking):
         """The same fit to another response, given as in ``Model.with_response``."""
         model = self.model.with_response(y)
         result = type(self)(model, estimation.estimate(model, self.estimate.settings))
-        for warning in result.warnings:
-            warnings.warn(warning, ReliabilityWarning, stacklevel=2)
+        warn_of(result.warnings)
         return result
 
     def bootstrap(
@@ -161,8 +160,7 @@ class Resampling(Checking):
                 shape, doubts = _diagnose(log_weights, method, doubts)
             else:
                 values = proposal.draw(count, runner.generator())
-        for doubt in doubts:
-            warnings.warn(doubt, ReliabilityWarning, stacklevel=2)
+        warn_of(doubts)
         if not (possible := source.naming.consistent(values)).all():
             values[~possible] = source.naming.values(source.naming.parameters(values[~possible]))
         return ParameterDraws(

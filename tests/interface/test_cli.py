@@ -124,3 +124,10 @@ def test_html_keeps_column_names_as_text():
 )
 def test_numbers_print_from_their_logs(log_value, text):
     assert from_log(log_value, 3) == text
+
+
+def test_a_notebook_shows_each_tables_title():
+    model = ml.Model("reaction ~ days + (1 | subject)", ml.datasets.load("sleepstudy"))
+    html = ml.fit(model)._repr_html_()
+    assert "<th>Random effects</th>" in html
+    assert "<th>Fixed effects</th>" in html
