@@ -130,6 +130,8 @@ class Comparison:
         The same comparison with the scale of the tested prior multiplied, on the same parameters.
     scaled
         The parameters that this prior covers.
+    pseudo_posteriors
+        Savage-Dickey's, by the smaller target, so that a longer run need not warm up again.
     """
 
     null: Side
@@ -139,6 +141,7 @@ class Comparison:
     scaled: tuple[str, ...] = ()
     quantities: tuple[Quantity, ...] = ()
     notes: tuple[str, ...] = ()
+    pseudo_posteriors: dict[Sampled, Sampled | None] = field(default_factory=dict, init=False)
 
     @property
     def sides(self) -> tuple[Side, Side]:

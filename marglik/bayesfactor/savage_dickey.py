@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from weakref import WeakKeyDictionary
+from functools import partial
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from marglik.samplers.target import Target
 
 #: The log Bayes factor of a regression whose coefficients are restricted, over the larger one.
 type Ratio = Callable[[Sampled, Sampled, Nesting, int], Estimate]
-
-# By the smaller target, so that a longer run need not warm up again.
-_PSEUDO: WeakKeyDictionary[Sampled, Sampled | None] = WeakKeyDictionary()
 
 
 def stepwise(comparison: Comparison, draws: int, ratio: Ratio) -> Estimate:
@@ -48,13 +45,16 @@ def stepwise(comparison: Comparison, draws: int, ratio: Ratio) -> Estimate:
 
 def savage_dickey(comparison: Comparison, draws: int) -> Estimate:
     """Log B01. π₁(θ₀) cancels from the first factor, so no version of it is ever read."""
-    return stepwise(comparison, draws, _on_pseudo_posterior)
+    return stepwise(comparison, draws, partial(_on_pseudo_posterior, comparison))
 
 
-def _on_pseudo_posterior(large: Sampled, small: Sampled, nesting: Nesting, draws: int) -> Estimate:
-    if small not in _PSEUDO and nesting.restriction:
-        _PSEUDO[small] = _pseudo_posterior(large, small, nesting.restriction)
-    pseudo = _PSEUDO[small]
+def _on_pseudo_posterior(
+    comparison: Comparison, large: Sampled, small: Sampled, nesting: Nesting, draws: int
+) -> Estimate:
+    known = comparison.pseudo_posteriors
+    if small not in known and nesting.restriction:
+        known[small] = _pseudo_posterior(large, small, nesting.restriction)
+    pseudo = known[small]
     ratio = null_ordinate(pseudo or large, small, nesting, draws)
     correction = _correction(pseudo, large, draws) if pseudo else Estimate(0.0)
     parts = {"log_density_ratio": ratio.value, "log_correction": correction.value}
