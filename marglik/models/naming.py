@@ -9,7 +9,24 @@ import numpy as np
 from marglik.errors import InputError, unknown
 from marglik.models.model import Model
 from marglik.models.parameters import Parameters
+from marglik.models.random_terms import RandomTerm
 from marglik.numerics.arrays import Flags, Floats
+
+
+def _lengths(roots: Floats) -> Floats:
+    return np.sqrt(np.einsum("ijk,ijk->ij", roots, roots))
+
+
+def deviations_of(term: RandomTerm, roots: Floats) -> Floats:
+    """(batch, column): the standard deviations of a term's effects."""
+    return term.distribution.sds(_lengths(roots))
+
+
+def correlations_of(roots: Floats) -> Floats:
+    """(batch, pair). A correlation beside a zero variance is NaN."""
+    lengths, (i, j) = _lengths(roots), np.triu_indices(roots.shape[1], 1)
+    unit = roots / np.where(lengths > 0, lengths, np.nan)[:, :, None]
+    return np.clip(np.vecdot(unit[:, i], unit[:, j]), -1, 1)
 
 
 class Naming:
@@ -42,13 +59,10 @@ class Naming:
         self.names = names
 
     def values(self, parameters: Parameters) -> Floats:
-        """(batch, name). A correlation beside a zero variance is NaN."""
+        """(batch, name)."""
         parts = [parameters.coef]
         for term, root in zip(self.model.random, parameters.roots, strict=True):
-            lengths = np.linalg.norm(root, axis=2)
-            unit = root / np.where(lengths > 0, lengths, np.nan)[:, :, None]
-            pairs = (unit @ unit.mT)[:, *np.triu_indices(root.shape[1], 1)]
-            parts += [term.distribution.sds(lengths), np.clip(pairs, -1, 1)]
+            parts += [deviations_of(term, root), correlations_of(root)]
         logs = parameters.dispersion
         parts.append(np.exp(np.minimum(logs, 700)) if self.model.dispersion is None else logs)
         return np.concatenate(parts, axis=1)

@@ -10,13 +10,13 @@ import numpy as np
 
 from marglik.errors import ReliabilityWarning
 from marglik.interface import fitting
+from marglik.interface.fit_classes import fit_class
 from marglik.interface.fit_results import Fit
 from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.nonlinear_fit import NonlinearFit
 from marglik.interface.saving import models
-from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
 from marglik.likelihood.joint.restoring import restored_joint, summit_of
@@ -28,7 +28,6 @@ from marglik.likelihood.structured import likelihood_of
 from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.nonlinear import NonlinearModel
-from marglik.models.structured.incomplete import Incomplete
 
 
 def record_of(fit: Fit) -> dict[str, Any]:
@@ -114,10 +113,10 @@ def _unfitted(
 ) -> tuple[type[LatentFit], Latent]:
     """The class of a model's fit, and the density whose Laplace fit that is."""
     method = "ml" if isinstance(rule, int) else method  # Quadrature adjusts that for REML itself.
-    if isinstance(model, Model) and isinstance(model.outcome, Incomplete):
-        return IncompleteFit, likelihood_of(IncompleteFit.as_fitted(model, rule), str(method))
     if isinstance(model, Model):
-        return fit_class(model), likelihood_of(model, str(method))
+        own = fit_class(model)
+        fitted = IncompleteFit.as_fitted(model, rule) if own is IncompleteFit else model
+        return own, likelihood_of(fitted, str(method))
     kind = NonlinearFit if isinstance(model, NonlinearModel) else LatentFit
     return kind, model.restricted() if method == "reml" else model
 
