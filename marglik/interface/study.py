@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from marglik.errors import EstimationError, InputError
 from marglik.interface import fitting
 from marglik.interface.fit_results import Fit
+from marglik.interface.null_models import shared_options
 from marglik.interface.parameter_samples import Bootstrap
 from marglik.interface.predicting import simulation_plan
 from marglik.interface.resampling import checked_failures
@@ -148,11 +150,8 @@ class Study:
         count = whole_number("replicates", replicates, 2)
         if not isinstance(alpha, float) or not 0 < alpha < 1:
             raise InputError(f"alpha must be between 0 and 1, such as 0.05, not {alpha!r}.")
-        laws = {term.grouping.name: term.distribution.name for term in self._model.random}
-        options: dict[str, Any] = self._options | {"random_distribution": "normal"}
-        groups = [term.grouping.name for term in Model(null, self._data, **options).random]
-        options["random_distribution"] = {group: laws.get(group, "normal") for group in groups}
-        models = [Model(null, self._data.iloc[self._model.rows], **options), self._model]
+        build = partial(Model, null, self._data.iloc[self._model.rows], **self._options)
+        models = [build(**shared_options(self._model, build)), self._model]
         models[0].rows, models[0].table_rows = self._model.rows, self._model.table_rows
         with Runner(seed, workers, executor) as runner:
             pilots = self._pilots(models, "ml", integration, runner)
