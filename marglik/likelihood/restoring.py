@@ -7,11 +7,12 @@ import numpy as np
 from marglik.likelihood.adjusted import AdjustedProfile, Criterion
 from marglik.likelihood.charts import Freedom, principal_axes
 from marglik.likelihood.corrections import PoissonGamma, Restricted, SecondOrder
-from marglik.likelihood.estimation import Estimate, Settings, _h_likelihood, computing
+from marglik.likelihood.estimation import Estimate, Settings, computing
 from marglik.likelihood.hlikelihood import HLikelihood
 from marglik.likelihood.infinite import find_separation
 from marglik.likelihood.integration import describe, is_exact, marginal_of
 from marglik.likelihood.mode import find_mode
+from marglik.likelihood.overdispersion import h_likelihood_of
 from marglik.likelihood.quadrature import Quadrature
 from marglik.likelihood.search import Maximum
 from marglik.models.model import Model
@@ -73,7 +74,8 @@ def found_by(estimate: Estimate) -> Found:
 
 def restored(model: Model, settings: Settings, found: Found) -> Estimate:
     """The estimate at these values; only the effects' mode is computed."""
-    h, restricted = _h_likelihood(model, settings), settings.method == "reml"
+    h = h_likelihood_of(model, settings.overdispersion, settings.solver)
+    restricted = settings.method == "reml"
     freedom = Freedom(np.eye(len(h.x)), spread=settings.overdispersion != "quasi")
     with computing(h):
         vector, criterion = _vector(h, found, found.coef), _criterion(h, found, restricted)
