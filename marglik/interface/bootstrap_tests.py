@@ -39,7 +39,10 @@ def bootstrap_lrt(
     True
     """
     if not (isinstance(null, Fit) and isinstance(alternative, Fit)):
-        raise InputError("bootstrap_lrt needs two results of fit, the smaller model's first.")
+        raise InputError(
+            "bootstrap_lrt needs two results of fit, the smaller model's first. It is for plain "
+            "formula models; compare nonlinear or structured fits with anova."
+        )
     count, models = whole_number("replicates", replicates, 2), [null.model, alternative.model]
     estimates, notes = comparable(models, [null.estimate, alternative.estimate])
     small, large = map(Fit, models, estimates)
