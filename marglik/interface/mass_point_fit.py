@@ -11,15 +11,15 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import special
 
 from marglik.errors import EstimationError, InputError, unknown
 from marglik.interface import fit_tables
+from marglik.interface.fit_bases import FormulaFit
 from marglik.interface.fit_profile import normal_quantile
 from marglik.interface.fit_results import Fit
 from marglik.interface.fit_summary import number
 from marglik.interface.predicting import Predicting
-from marglik.interface.report import VERSION, Report, Section, jsonable
+from marglik.interface.report import VERSION, Section, warning_lines
 from marglik.likelihood.estimation import Settings, estimate
 from marglik.likelihood.mass_points.estimate import (
     MassEstimate,
@@ -43,7 +43,7 @@ _LOOSE = 30.0
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MassPointFit(Report, Predicting):
+class MassPointFit(FormulaFit, Predicting):
     """The maximum likelihood fit of the coefficients together with the effects' distribution.
 
     If the number of points was given, errors take it as true. If it was chosen, they are widened
@@ -88,11 +88,6 @@ class MassPointFit(Report, Predicting):
         return parameter_count(self.estimate.points)
 
     @property
-    def aic(self) -> float:
-        """-2 loglik + 2 n_parameters."""
-        return 2 * (self.n_parameters - self.loglik)
-
-    @property
     def bic(self) -> float:
         """-2 loglik + n_parameters × log(groups)."""
         return bic(self.estimate.mixture, self.estimate.chosen)
@@ -109,16 +104,9 @@ class MassPointFit(Report, Predicting):
         return pd.DataFrame(changes.T @ changes, self.coef.index, self.coef.index)
 
     @cached_property
-    def se(self) -> "pd.Series[float]":
-        """The standard errors of ``coef``."""
-        return pd.Series(np.sqrt(np.diag(self.covariance)), self.coef.index)
-
-    @cached_property
     def coef_table(self) -> pd.DataFrame:
         """``estimate``, ``se``, ``statistic`` and two-sided normal ``p_value``, by term."""
-        table = pd.DataFrame({"estimate": self.coef, "se": self.se})
-        statistic = self.coef / self.se
-        return table.assign(statistic=statistic, p_value=2 * special.ndtr(-np.abs(statistic)))
+        return super().coef_table.drop(columns="df")
 
     @cached_property
     def dispersion_coef(self) -> "pd.Series[float]":
@@ -133,11 +121,6 @@ class MassPointFit(Report, Predicting):
             return math.exp(self._named.dispersion[0])
         is_held = self.model.dispersion is not None and "dispersion" not in self.model.coding.sides
         return math.exp(self.model.log_held) if is_held else math.nan
-
-    @property
-    def sigma(self) -> float:
-        """The residual standard deviation, or the errors' scale; NaN if there is no single one."""
-        return self.dispersion if self.model.family.dispersion == "sigma" else math.nan
 
     @cached_property
     def mass_points(self) -> pd.DataFrame:
@@ -242,10 +225,7 @@ class MassPointFit(Report, Predicting):
 
     def to_dict(self) -> dict[str, Any]:
         """The estimates and summaries by their names, as JSON can hold them."""
-        model = self.model
-        about = {"formula": model.formula, "family": model.family.name, "link": model.family.link}
-        own = {name: getattr(self, name) for name in _EXPORTED.split()}
-        return jsonable(about | {"rows": len(model.rows)} | own)
+        return self._exported(_EXPORTED)
 
     def sections(self) -> list[Section]:
         model, term = self.model, self._term
@@ -270,7 +250,7 @@ class MassPointFit(Report, Predicting):
         return [
             heading,
             *tables,
-            "\n".join([*self.notes, *(f"Warning: {w}" for w in self.warnings)]),
+            "\n".join([*self.notes, *warning_lines(self.warnings)]),
         ]
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
