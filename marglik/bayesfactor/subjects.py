@@ -1,12 +1,13 @@
 """What a user asked about, of whichever kind, as a comparison or as one target."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from marglik.bayesfactor import custom_checks, custom_sides, formula_sides
 from marglik.bayesfactor.comparison import Comparison
 from marglik.bayesfactor.sampled import Sampled
-from marglik.bayesfactor.specified import require_same_data, require_same_improper_parts
+from marglik.bayesfactor.specified import Specified, require_same_data, require_same_improper_parts
 from marglik.bayesfactor.structured import require_same_gaps, specify
 from marglik.errors import InputError
 from marglik.models.custom import CustomModel
@@ -70,13 +71,15 @@ class Subject(NamedTuple):
     improper: list[str]
 
 
-def subject_of(model: AnyModel, runner: Runner) -> Subject:
+def subject_of(
+    model: AnyModel, runner: Runner, resolved: Callable[[Model], Specified] = specify
+) -> Subject:
     """One model by itself."""
     if not isinstance(model, Model):
         sampled = Sampled(custom_checks.posterior_of(model), runner)
         improper = custom_checks.improper_entries(sampled)
         return Subject(sampled, model.prior_description, improper)
-    specified = specify(model)
+    specified = resolved(model)
     sampled = Sampled(specified.posterior(runner), runner)
     return Subject(sampled, specified.description, specified.improper)
 
@@ -85,15 +88,16 @@ def comparable_subjects(models: list[AnyModel], runner: Runner) -> list[Subject]
     """Several models, once they are known to be of the same data, with the same improper parts."""
     formulas = [model for model in models if isinstance(model, Model)]
     customs = [model for model in models if not isinstance(model, Model)]
+    resolved = cache(specify)
     for model in formulas[1:]:
         require_same_data(formulas[0], model)
         require_same_gaps(formulas[0], model)
-        require_same_improper_parts(specify(formulas[0]), specify(model))
+        require_same_improper_parts(resolved(formulas[0]), resolved(model))
     for custom in customs:
         custom_checks.require_same_data(customs[0], custom)
         if formulas:
             custom_checks.require_response(custom, formulas[0])
-    subjects = [subject_of(model, runner) for model in models]
+    subjects = [subject_of(model, runner, resolved) for model in models]
     if customs and formulas:
         custom_checks.refuse_improper([name for subject in subjects for name in subject.improper])
     elif customs:
