@@ -1,19 +1,19 @@
 """The result of ``fit``: its estimates, and the inferences that are computed when asked for."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from marglik.errors import InputError, unknown
 from marglik.interface import fit_summary, fit_tables
+from marglik.interface.fit_bases import FormulaFit, Profiled
 from marglik.interface.fit_profile import Profile, normal_quantile
-from marglik.interface.report import VERSION, Report, Section, jsonable
+from marglik.interface.report import VERSION, Section
 from marglik.interface.resampling import Resampling
 from marglik.likelihood import estimation
 from marglik.likelihood.comparison import parameter_count
@@ -30,14 +30,14 @@ from marglik.prediction.source import Source
 
 _SANDWICHES = {"marginal": marginal_sandwich, "h-likelihood": h_likelihood_sandwich}
 _EXPORTED = (
-    "formula family link rows method integration converged loglik aic bic n_parameters "
+    "method integration converged loglik aic bic n_parameters "
     "conditional_loglik effective_df caic coef se coef_table sigma dispersion dispersion_coef "
     "random_sd random_corr parameters on_boundary loglik_error notes warnings version"
 )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit(Report, Resampling):
+class Fit(FormulaFit, Profiled, Resampling):
     """A model fitted by h-likelihood. It prints as a summary in lme4's layout.
 
     Attributes
@@ -82,16 +82,6 @@ class Fit(Report, Resampling):
         """The coefficients, variances, covariances and dispersion parameters."""
         return parameter_count(self.estimate.h)
 
-    @property
-    def aic(self) -> float:
-        """-2 loglik + 2 n_parameters. ``anova`` compares it safely between fits."""
-        return 2 * (self.n_parameters - self.loglik)
-
-    @property
-    def bic(self) -> float:
-        """-2 loglik + n_parameters × log(rows)."""
-        return self.n_parameters * math.log(len(self.model.rows)) - 2 * self.loglik
-
     @cached_property
     def conditional_loglik(self) -> float:
         """log f(y | v) at the estimates."""
@@ -122,28 +112,6 @@ class Fit(Report, Resampling):
         """The covariance of ``coef``."""
         with computing(self.estimate.h):
             return self._by_coef(self._uncertainty.coef_covariance)
-
-    @cached_property
-    def se(self) -> "pd.Series[float]":
-        """The standard errors of ``coef``."""
-        return pd.Series(np.sqrt(np.diag(self.covariance)), self.coef.index)
-
-    @cached_property
-    def coef_table(self) -> pd.DataFrame:
-        """``estimate``, ``se``, ``df``, ``statistic`` and two-sided ``p_value``, by term.
-
-        ``df`` is Satterthwaite's in Gaussian models, and infinite where the test is a z test.
-        """
-        statistic = self.coef / self.se
-        df = self._degrees_of_freedom(np.eye(len(statistic)))
-        p_value = 2 * special.stdtr(df, -np.abs(statistic.to_numpy()))
-        columns = {"estimate": self.coef, "se": self.se, "df": df, "statistic": statistic}
-        return pd.DataFrame(columns | {"p_value": p_value})
-
-    @property
-    def sigma(self) -> float:
-        """The residual standard deviation, or the errors' scale; NaN if there is no single one."""
-        return self.dispersion if self.model.family.dispersion == "sigma" else math.nan
 
     @property
     def dispersion(self) -> float:
@@ -236,19 +204,6 @@ class Fit(Report, Resampling):
         with computing(self.estimate.h):
             return self._by_coef(_SANDWICHES[kind](self._uncertainty))
 
-    def wald(self, *terms: str) -> "pd.Series[float]":
-        """The F test that all coefficients of these terms are zero.
-
-        Returns ``statistic``, ``df``, ``denominator_df`` (as in ``coef_table``) and ``p_value``.
-        """
-        chosen = sorted({j for term in terms for j in self.model.design.find(term)})
-        covariance = self.covariance.to_numpy()[np.ix_(chosen, chosen)]
-        if not chosen or not np.isfinite(covariance).all():
-            raise InputError("Name one or more terms whose estimates are finite.")
-        return fit_tables.wald_test(
-            np.asarray(self.coef, float), chosen, covariance, self._degrees_of_freedom
-        )
-
     def profile(self, name: str) -> Profile:
         """The profile likelihood of one of ``parameters``. A REML fit is first redone by ML."""
         if name not in self._named:
@@ -258,30 +213,9 @@ class Fit(Report, Resampling):
         source = self._by_ml
         return Profile(source._paths.path(source._named[name]))
 
-    def confint(
-        self,
-        names: str | Iterable[str] | None = None,
-        level: float = 0.95,
-        pivot: str = "r",
-        *,
-        continuity: bool = False,
-    ) -> pd.DataFrame:
-        """``lower`` and ``upper`` limits for these parameters, or for all; see ``Profile``."""
-        if names is None:
-            names = list(self._named)[: -1 if self._is_quasi else None]
-        chosen = [names] if isinstance(names, str) else list(names)
-        limits = [
-            self.profile(name).interval(level, pivot, continuity=continuity) for name in chosen
-        ]
-        return pd.DataFrame(limits, pd.Index(chosen), ["lower", "upper"])
-
     def to_dict(self) -> dict[str, Any]:
         """The estimates and summaries by their names, as JSON can hold them."""
-        model = self.model
-        about = {"formula": model.formula, "rows": len(model.rows)}
-        about |= {"family": model.family.name, "link": model.family.link}
-        names = _EXPORTED.split()
-        return jsonable({n: about[n] if n in about else getattr(self, n) for n in names})
+        return self._exported(_EXPORTED)
 
     def sections(self) -> list[Section]:
         with computing(self.estimate.h):
@@ -291,6 +225,10 @@ class Fit(Report, Resampling):
     @property
     def _values(self) -> Floats:
         return self.estimate.final.parameters
+
+    @property
+    def _profiled_names(self) -> list[str]:
+        return list(self._named)[: -1 if self._is_quasi else None]
 
     @property
     def _is_quasi(self) -> bool:

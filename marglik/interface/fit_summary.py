@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from marglik.interface.report import Section
+from marglik.interface.report import Section, warning_lines
 from marglik.likelihood.charts import principal_axes
 from marglik.likelihood.estimation import Estimate
 
@@ -61,7 +61,7 @@ def dispersion_notes(estimate: Estimate) -> list[str]:
 
 def sections(fit: "Fit", identified: bool) -> list[Section]:
     """The parts of the summary."""
-    notes = [*fit.notes, *(f"Warning: {warning}" for warning in fit.warnings)]
+    notes = [*fit.notes, *warning_lines(fit.warnings)]
     if not identified:
         notes.append("The data cannot tell some variance parameters apart; others fit as well.")
     return [
