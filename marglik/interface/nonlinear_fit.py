@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from marglik.interface import nonlinear_plots
 from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.fit_summary import number
 from marglik.interface.latent_fit import LatentFit
-from marglik.interface.report import Section, jsonable
+from marglik.interface.report import Section, jsonable, warning_lines
 from marglik.likelihood.higher import nonlinear
 from marglik.likelihood.higher.curves import other_starts
 from marglik.likelihood.higher.nonlinear import NonlinearPath, NonlinearSurface
@@ -161,16 +162,23 @@ class NonlinearFit(LatentFit):
         table[complete] = np.column_stack(list(columns.values()))
         return pd.DataFrame(table, index, list(columns))
 
-    def simulate(self, simulations: int = 1, *, seed: int | None = None) -> Floats:
+    def simulate(
+        self,
+        simulations: int = 1,
+        *,
+        seed: int | None = None,
+        workers: int | None = None,
+        executor: Executor | None = None,
+    ) -> Floats:
         """New responses at the estimates, as (simulation, row)."""
         count, (mean, sd) = whole_number("simulations", simulations, 1), self._moments
         check_size(count, len(mean))
-        with Runner(seed) as runner:
+        with Runner(seed, workers, executor) as runner:
             return mean + sd * runner.generator().standard_normal((count, len(mean)))
 
-    def refit(self, data: ArrayLike) -> "NonlinearFit":
+    def refit(self, y: ArrayLike) -> "NonlinearFit":
         """The same fit of another response, such as a row of what ``simulate`` returns."""
-        return _fitted(self.model.with_response(data), self.method, self.estimate.state.point)
+        return _fitted(self.model.with_response(y), self.method, self.estimate.state.point)
 
     def profile(self, name: str) -> Profile:
         """The profile likelihood of one of ``parameters``. A REML fit is first redone by ML."""
@@ -213,7 +221,7 @@ class NonlinearFit(LatentFit):
         values = {"logLik": self.loglik, "AIC": self.aic, "BIC": self.bic}
         criteria = pd.DataFrame({name: f"{value:.2f}" for name, value in values.items()}, [""])
         table = self.parameters.map(number).set_axis(["Estimate", "Std. Error"], axis=1)
-        notes = [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
+        notes = [*self.notes, *warning_lines(self.warnings)]
         return [heading, criteria, table.rename_axis("Parameters"), "\n".join(notes)]
 
     @cached_property
