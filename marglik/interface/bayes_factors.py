@@ -10,6 +10,7 @@ import pandas as pd
 
 from marglik.bayesfactor.cross_check import Verdict, cross_check
 from marglik.bayesfactor.quantities import curves
+from marglik.bayesfactor.specified import Specified
 from marglik.bayesfactor.structured import specify
 from marglik.bayesfactor.subjects import (
     AnyModel,
@@ -150,9 +151,7 @@ def evidence(
             require_any_model(model)
             if not (log_density is None and bounds is None and var_names is None):
                 raise InputError("log_density, bounds and var_names are for draws; remove them.")
-            if isinstance(model, Model):
-                _refuse_flat_slopes(model)
-            sampled, priors, improper = subject_of(model, runner)
+            sampled, priors, improper = subject_of(model, runner, _without_flat_slopes)
             verdict = cross_check(sampled, method, draws, tolerance)
             notes += [
                 f"The prior of {' and '.join(improper)} is improper: compare this evidence only "
@@ -177,17 +176,19 @@ def _arrays(draws: Any, var_names: Sequence[str] | None) -> dict[str, Any]:
     return {n: a.astype(float) if a.dtype.kind == "f" else a for n, a in arrays.items()}
 
 
-def _refuse_flat_slopes(model: Model) -> None:
-    design, flat = model.design, specify(model).prior.flat
+def _without_flat_slopes(model: Model) -> Specified:
+    """The model with its priors resolved; only its overall level may have a flat one."""
+    design, specified = model.design, specify(model)
     if slopes := [
         name
-        for name, v in flat.items()
+        for name, v in specified.prior.flat.items()
         if abs(design.spread @ v).max() > 1e-9 * abs(design.mean @ v)
     ]:
         raise InputError(
             f"{', '.join(slopes)} has an improper (Flat) prior, so the evidence is not "
             "defined. Give it a proper prior, or the default."
         )
+    return specified
 
 
 def _refuse_h_likelihood(subject: object, target: str = "posterior") -> None:
@@ -219,14 +220,17 @@ def recorded(
     """The fields that every result has; the doubts are also issued as warnings."""
     for doubt in doubts:
         warnings.warn(doubt, ReliabilityWarning, stacklevel=3)
-    about: tuple[str, str, int] = ("draws made elsewhere", "", 0)
-    if isinstance(model, Model):
-        about, notes = (model.formula, repr(model.family), len(model.rows)), (*model.notes, *notes)
-    elif isinstance(model, CustomModel | Latent):
-        about = (*described(model)[:2], 0)
-    return dict(zip(("formula", "family", "rows"), about, strict=True)) | {
+    formula, family, own = (
+        described(model)
+        if isinstance(model, Model | CustomModel | Latent)
+        else ("draws made elsewhere", "", ())
+    )
+    return {
+        "formula": formula,
+        "family": family,
+        "rows": len(model.rows) if isinstance(model, Model) else 0,
         "priors": dict(priors),
-        "notes": tuple(notes),
+        "notes": (*own, *notes),
         "warnings": tuple(doubts),
         "seed": runner.seed,
         "version": VERSION,
