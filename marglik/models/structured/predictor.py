@@ -14,7 +14,7 @@ from marglik.models.latent import Values
 from marglik.models.model import Model
 from marglik.models.random_terms import RandomTerm, spread_role
 from marglik.models.structured.terms import Effects
-from marglik.models.theta_prior import _back as effect_basis
+from marglik.models.theta_prior import effect_basis
 from marglik.numerics.arrays import Floats
 
 # Gives a term's standardised effects in each row, as ``Effects.expected`` does.
