@@ -109,6 +109,14 @@ class IncompleteFit(StructuredFit):
             )
         return MissingSensitivity(pd.concat(tables, names=["missing_odds", "parameter"]), level)
 
+    def redone(self, settings: Settings) -> Self:
+        keeps_tails = settings.integration == "laplace" and not self._is_explicit
+        return super().redone(replace(settings, integration=1) if keeps_tails else settings)
+
+    def residuals(self, kind: str = "pearson") -> "pd.Series[float]":
+        """As in ``StructuredFit``, and NaN for a response that is missing or censored."""
+        return super().residuals(kind).mask(np.any(_outcome(self.model).kinds(self.model), axis=0))
+
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {
             "imputed": jsonable(self.impute().reset_index().to_dict("records"))
@@ -164,11 +172,15 @@ class IncompleteFit(StructuredFit):
 
     @property
     def _settings(self) -> Settings:
-        is_explicit = _outcome(self._latent.model).explicit is not None
+        if isinstance(self.integration, int):
+            return super()._settings
         rule: Any = self.integration.replace("exact", "laplace")
-        return replace(
-            super()._settings, integration=rule if is_explicit or rule != "laplace" else "auto"
-        )
+        is_named = self._is_explicit or rule != "laplace"
+        return replace(super()._settings, integration=rule if is_named else "auto")
+
+    @property
+    def _is_explicit(self) -> bool:
+        return _outcome(self._latent.model).explicit is not None
 
     def _simulator(self) -> Callable[[Generator], Latent]:
         outcome = _outcome(self._latent.model)

@@ -46,5 +46,5 @@ def comparable_fits(fits: Sequence[Fit | StructuredFit]) -> tuple[list[Structure
         if isinstance(fit, Fit):
             found.append(StructuredFit.of(fit.model, settings))
         else:
-            found.append(fit if is_kept and fit.method == method else fit.of(fit.model, settings))
+            found.append(fit if is_kept and fit.method == method else fit.redone(settings))
     return found, list(dict.fromkeys(notes))

@@ -22,6 +22,7 @@ from marglik.interface.predicting import Predicting
 from marglik.interface.report import Section, jsonable
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
+from marglik.likelihood.joint.profile import JointPath
 from marglik.likelihood.level_search import integration_doubts
 from marglik.likelihood.levels import LevelQuadrature
 from marglik.likelihood.structured import (
@@ -32,7 +33,6 @@ from marglik.likelihood.structured import (
 )
 from marglik.models.latent import Latent
 from marglik.models.model import Model
-from marglik.models.structured.fields import Series
 from marglik.models.structured.formula_latent import FormulaLatent
 from marglik.models.structured.levels import is_awkward
 from marglik.models.structured.outcome import SerialErrors
@@ -202,21 +202,10 @@ class StructuredFit(LatentFit, Predicting):
     @property
     def notes(self) -> tuple[str, ...]:
         """What was done to the data, and what is special about the estimates."""
-        steps = {
-            name: field.step
-            for name, field in self.model.fields.items()
-            if isinstance(field, Series) and field.step and name in self._latent.spans
-        }
-        values = self._latent.values_at(self.estimate.state.point) if steps else {}
-        own = [
-            f"Time is continuous: {name} is for one unit of it, and at the median gap, {step:.4g}, "
-            f"the correlation is {values[name]:.3f}."
-            for name, step in steps.items()
-        ]
         bounds = (note.replace("estimated as nan", "undefined") for note in super().notes)
-        return (*self.model.notes, *bounds, *own)
+        return (*self.model.notes, *bounds, *structured_summary.notes(self._latent, self.estimate))
 
-    @property
+    @cached_property
     def warnings(self) -> tuple[str, ...]:
         """Why some estimates cannot be used as they stand."""
         with calculating(self._latent):
@@ -226,7 +215,10 @@ class StructuredFit(LatentFit, Predicting):
         """The profile likelihood of one of ``parameters``. A REML fit is first redone by ML."""
         if name not in self._entries:
             raise unknown("parameter", name, self._entries)
-        return LatentFit.profile(self._by_ml, name)
+        path = JointPath(self._by_ml.estimate, name, self._entries[name], self._range(name))
+        if self._entries[name][0] == self._latent.scale:
+            path.least = 0.0  # Beside a field, a sigma stops just short of that.
+        return Profile(path)
 
     def effect_intervals(self, group: str, level: float = 0.95) -> pd.DataFrame:
         """A grouping factor's effects with their errors, by level and term; as in ``Fit``."""
@@ -258,10 +250,8 @@ class StructuredFit(LatentFit, Predicting):
         """
         latent, (y, trials, *_) = self._latent, self.model.response
         kinds = ["response", "pearson", *["normalized"] * isinstance(latent.outcome, SerialErrors)]
-        if kind not in kinds or self.model.outcome is not None:
-            raise unknown(
-                "kind of residual for this model,", kind, kinds * (not self.model.outcome)
-            )
+        if kind not in kinds:
+            raise unknown("kind of residual for this model,", kind, kinds)
         given, family = latent.given(latent.values_at(self.estimate.state.point)), self.model.family
         found = y - trials * family.mean(given.etas[0])
         if kind == "pearson":
@@ -287,6 +277,10 @@ class StructuredFit(LatentFit, Predicting):
         for warning in result.warnings:
             warnings.warn(warning, ReliabilityWarning, stacklevel=2)
         return result
+
+    def redone(self, settings: Settings) -> Self:
+        """The fit of the same model by another criterion."""
+        return self.of(self.model, settings)
 
     def to_dict(self) -> dict[str, Any]:
         """The estimates and summaries by their names, as JSON can hold them."""
@@ -363,7 +357,7 @@ class StructuredFit(LatentFit, Predicting):
 
     @cached_property
     def _by_laplace(self) -> Self:
-        return self.of(self.model, replace(self._settings, method="reml", integration="laplace"))
+        return self.redone(replace(self._settings, method="reml", integration="laplace"))
 
     def _degrees_of_freedom(self, contrasts: Floats) -> Floats:
         """Where the coefficients are outer parameters, those of Laplace's REML fit serve."""

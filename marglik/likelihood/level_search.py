@@ -5,9 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from marglik.errors import InputError
-from marglik.likelihood.joint.estimate import JointEstimate, calculating, estimate_joint, warped
+from marglik.likelihood.integration import VISIBLE_BIAS
+from marglik.likelihood.joint.estimate import (
+    JointEstimate,
+    calculating,
+    criterion_of,
+    first_state,
+    warped,
+)
 from marglik.likelihood.joint.search import Search, Summit
-from marglik.likelihood.levels import FlatQuadrature, LevelQuadrature
+from marglik.likelihood.levels import CLOSE, FlatQuadrature, LevelQuadrature
 from marglik.likelihood.nested_levels import NestedQuadrature
 from marglik.models.effects import StudentEffects
 from marglik.models.structured.formula_latent import FormulaLatent
@@ -18,13 +25,15 @@ from marglik.numerics.vector import LOG_2PI
 LADDER = (21, 31, 45, 67, 101, 151, 227)
 # Rows times nodes.
 MAX_WORK = 30_000_000
-# A rule is enough if the next changes the log likelihood by less.
-_CLOSE = 2e-4
+# The change from a coarser rule beyond which the finest one that there is gets a warning.
+_FAR = 0.01
 # Third derivatives are differences over this many standard errors.
 _STEP = 0.2
 # Laplace's fit can run to a bound that the likelihood does not favour, so starts keep this near.
 _NEAR = 1.5
-_ENOUGH_ROWS = 30
+# It can also run into a pole, so it gets only so many steps.
+_ROUGH_STEPS = 20
+_ENOUGH_ROWS, _ENOUGH_TRIALS = 30, 50
 _MOST_OTHERS = 3
 
 
@@ -40,13 +49,16 @@ def estimate_by_levels(
         if not rules or (nodes or LADDER[0]) < 5:
             raise InputError(
                 "Quadrature here needs 5 or more nodes, effects that all lie within the levels of "
-                f"one grouping factor, and at most {MAX_WORK:,} rows times nodes. Use "
-                "integration='auto' or 'laplace'."
+                f"one grouping factor, and at most {MAX_WORK:,} rows times nodes; it is not for "
+                "the cox family or missing_odds. Use integration='auto' or 'laplace'."
             )
-        point, own = (
-            estimate_joint(restricted).state.point.copy(),
-            latent.point_of(latent.layout.start),
+        rough = criterion_of(restricted)
+        climber, first = (
+            Search(rough, rough.outer, warped(latent)),
+            first_state(restricted, rough, None),
         )
+        point = climber.climb(first, tolerance=1e-3, most_steps=_ROUGH_STEPS).state.point
+        own = latent.point_of(latent.layout.start)
         point = np.where(warped(latent), point.clip(own - _NEAR, own + _NEAR), point)
         while True:
             rules = _enough(rules, point)
@@ -56,6 +68,25 @@ def estimate_by_levels(
                 search, summit = _restricted(latent, search, summit)
             if len(_enough(rules, point := summit.state.point)) == len(rules):
                 return JointEstimate(latent, search, summit)
+
+
+def is_visibly_biased(found: JointEstimate) -> bool:
+    """Whether quadrature would move Laplace's ML fit of small independent levels."""
+    latent = found.model
+    assert isinstance(latent, FormulaLatent)
+    terms, (_, trials, *_) = latent.model.terms, latent.model.response
+    if found.criterion.is_exact or not terms or any(t.field or t.distribution.link for t in terms):
+        return False
+    if trials.sum() >= _ENOUGH_TRIALS * len(terms[0].grouping):
+        return False
+    with calculating(latent):
+        levels = Levels.of(latent)
+        rules = [] if levels is None else _affordable(latent, levels, LADDER[0])
+        if not rules or not isinstance(rules[0], FlatQuadrature) or found.spread is None:
+            return False
+        spread, pull = found.spread[:, rules[0].outer], rules[0](found.state.point).gradient
+        step = spread @ pull[rules[0].outer] @ spread
+        return bool((np.abs(step) > VISIBLE_BIAS * np.linalg.norm(spread, axis=0)).any())
 
 
 def _affordable(latent: FormulaLatent, levels: Levels, nodes: int | None) -> list[LevelQuadrature]:
@@ -71,7 +102,7 @@ def _enough(rules: list[LevelQuadrature], point: Floats) -> list[LevelQuadrature
     """The rules from the first that agrees with the next."""
     value = rules[0](point).value
     for k, finer in enumerate(rules[1:]):
-        if abs(value - (value := finer(point).value)) < _CLOSE:
+        if abs(value - (value := finer(point).value)) < CLOSE:
             return rules[k:]
     return rules[-1:]
 
@@ -106,11 +137,24 @@ def _tilted(latent: FormulaLatent, search: Search, summit: Summit) -> Search:
     return Search(rule.tilted(state.point, value, slope), search.free, warped(latent))
 
 
+def _unsettled(latent: FormulaLatent, rule: LevelQuadrature, estimate: JointEstimate) -> float:
+    """How far the finest rule that can be afforded is from a coarser one; 0 for any other."""
+    if rule.nodes < max((r.nodes for r in _affordable(latent, rule.levels, None)), default=0):
+        return 0.0
+    coarser, point = type(rule)(latent, rule.levels, 2 * rule.nodes // 3), estimate.state.point
+    return abs(rule.integrate(point).value - coarser.integrate(point).value)
+
+
 def integration_doubts(estimate: JointEstimate) -> list[str]:
-    """A warning where Laplace's method had to serve for such effects with few rows a level."""
-    latent = estimate.model
+    """A warning if there were too few nodes, or none for such effects with few rows a level."""
+    latent, rule = estimate.model, estimate.criterion
     assert isinstance(latent, FormulaLatent)
-    if isinstance(rule := estimate.criterion, FlatQuadrature):
+    if isinstance(rule, LevelQuadrature) and (change := _unsettled(latent, rule, estimate)) > _FAR:
+        return [
+            f"The quadrature has not settled: the log likelihood at {rule.nodes} nodes is "
+            f"{change:.2g} from that at a third fewer. Sample the model, which is exact."
+        ]
+    if isinstance(rule, FlatQuadrature):
         return []
     done = rule.levels.first[0] if isinstance(rule, LevelQuadrature) else -1
     for effects in filter(is_awkward, latent.effects):

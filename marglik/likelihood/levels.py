@@ -28,6 +28,8 @@ _EVEN = 3.0
 _STEP = 1e-4
 WIDEST_SD = 1.5
 NEGLIGIBLE = 1e-14
+# A rule is enough if the next changes the log likelihood by less.
+CLOSE = 2e-4
 
 
 class LevelQuadrature(Laplace, ABC):
@@ -43,7 +45,7 @@ class LevelQuadrature(Laplace, ABC):
 
     def __init__(self, latent: Latent, levels: Levels, nodes: int) -> None:
         super().__init__(latent.joint, latent.places(latent.random), latent.places(()))
-        self.levels, self.nodes, self.points = levels, nodes, nodes
+        self.levels, self.nodes, self.points, self.slack = levels, nodes, nodes, CLOSE
         self.tilt: tuple[Floats, float, Floats] | None = None
         #: Whether the other effects are normal given the first.
         self.is_normal = not len(levels.others) or latent.joint.block(levels.others).quadratic

@@ -17,7 +17,7 @@ from marglik.likelihood.joint.estimate import (
     estimate_joint,
 )
 from marglik.likelihood.joint.laplace import State
-from marglik.likelihood.level_search import estimate_by_levels
+from marglik.likelihood.level_search import estimate_by_levels, is_visibly_biased
 from marglik.models.model import Model
 from marglik.models.priors import Priors
 from marglik.models.structured.formula_latent import FormulaLatent
@@ -53,7 +53,9 @@ def estimate_structured(model: Model, settings: Settings) -> JointEstimate:
     latent, rule = likelihood_of(model, settings.method), settings.integration
     is_wanted = any(map(is_awkward, latent.effects)) if rule == "auto" else isinstance(rule, int)
     if not is_wanted or rule == 1:
-        return _highest(latent, "laplace" if rule == 1 else str(rule))
+        plain = _highest(latent, "laplace" if rule == 1 else str(rule))
+        if (rule, settings.method) != ("auto", "ml") or not is_visibly_biased(plain):
+            return plain
     nodes = rule if isinstance(rule, int) else None
     try:
         found = estimate_by_levels(likelihood_of(model, "ml"), latent, nodes)

@@ -22,6 +22,8 @@ from marglik.numerics.native import single_threaded_blas
 
 CRITERIA = {"laplace": Laplace, "laplace2": SecondOrder}
 _THREADED = 5000
+# A logit beyond the first has run off if its profile has less information than the second.
+_FAR_LOGIT, _RIDGE = 8.0, 1e-2
 
 # What an error takes as known: all that is not integrated; those but for the coefficients; or
 # nothing (Kass and Steffey 1989).
@@ -55,6 +57,22 @@ class JointEstimate:
         """For every coordinate, whether it has run to a bound."""
         flags = np.zeros(self.model.size, bool)
         flags[self.search.free] = self.search.flat(self.summit.information)
+        return flags | self.on_ridge
+
+    @cached_property
+    def on_ridge(self) -> Flags:
+        """The logits that reach a bound only as others move with them, as a rho can with its sd."""
+        layout, free, information = self.model.layout, self.search.free, self.summit.information
+        is_far = np.isfinite(layout.upper - layout.lower) & (np.abs(self.state.point) > _FAR_LOGIT)
+        flags, moving = np.zeros(self.model.size, bool), ~self.search.flat(information)
+        for j in np.flatnonzero(is_far[free] & moving):
+            moving[j] = False
+            units = np.abs(information.diagonal()[moving]).clip(1e-300) ** -0.5
+            others = information[np.ix_(moving, moving)] * units * units[:, None]
+            ties = information[j, moving] * units
+            left = information[j, j] - ties @ np.linalg.lstsq(others, ties, 1e-6)[0]
+            flags[free[j]] = left < _RIDGE
+            moving[j] = not flags[free[j]]
         return flags
 
     def nearest_bound(self, coordinate: int) -> float:

@@ -98,7 +98,11 @@ class Laplace:
     ----------
     inner, outer
         The coordinates of that maximum, and the others.
+    slack
+        How far the value may stray from what the gradient implies. A search accepts such a loss.
     """
+
+    slack = 0.0
 
     def __init__(self, joint: Joint, integrated: Integers, profiled: Integers) -> None:
         self.joint, self.integrated, self.profiled = joint, integrated, profiled

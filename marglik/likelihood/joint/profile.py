@@ -83,6 +83,8 @@ class JointPath(Path):
             self.found = found = _with_outer(found, label, used)
             point, self.loglik = found.state.point, found.state.value
             self._limits = np.array(limits or self._range(used))[:, None]
+            #: What its lower limit is reported as.
+            self.least = float(self._limits[0, 0])
             if np.isinf(self._limits).all() and len(used) > 1 and found.on_boundary[used].any():
                 raise InputError(f"{label} rests on a parameter at its bound; profile that one.")
             self.centre, rates = self.working(point)
@@ -132,11 +134,11 @@ class JointPath(Path):
 
     def to_natural(self, working: float) -> float:
         if working in self.bounds:
-            return float(self._limits[self.bounds.index(working), 0])
+            return float(self._limits[1, 0]) if self.bounds.index(working) else self.least
         return float(bounded(np.array([working]), *self._limits)[0][0])
 
     def to_working(self, natural: float) -> float:
-        for limit, edge in zip(self._limits[:, 0], self.bounds, strict=True):
+        for limit, edge in zip((self.least, self._limits[1, 0]), self.bounds, strict=True):
             if natural == limit and math.isfinite(limit):
                 return edge
         return float(unbounded(np.array([natural]), *self._limits)[0])

@@ -11,6 +11,8 @@ from marglik.numerics.arrays import Flags, Floats, Integers
 
 # The longest step in a log or logit. Longer ones land on plateaus, where no gradient leads back.
 _LONGEST_WARPED = 1.5
+# That in another coordinate's errors. With more, its curvature would round a flat one's away.
+_LONGEST = 3e4
 # A warped coordinate with less information than this has run to its bound; it is left there once
 # its slope is spent.
 _FLAT, _SPENT = 1e-4, 1e-6
@@ -18,6 +20,8 @@ _FLAT, _SPENT = 1e-4, 1e-6
 _DIFFERENCED = 1e-9
 # Nanoseconds, by counts, up to which a new Hessian at every step costs less than it saves.
 _CHEAP = 1e5
+# Such a share of a step leads nowhere, as beside a pole of Laplace's approximation.
+_CRAWL = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,10 +132,10 @@ class Search:
         for _ in range(25):
             trial = self.at(state, share * step, share * drift[0])
             gain = -math.inf if trial is None else trial.value - state.value
-            if gain > 1e-3 * share * slope - rounding:
+            if gain > 1e-3 * share * slope - rounding - self.criterion.slack:
                 return trial, share
             share *= max(0.5 * share * slope / (share * slope - gain), 0.15)
-            if share * slope < rounding:
+            if share * slope < rounding or share < _CRAWL:
                 break
         return None, share
 
@@ -148,7 +152,8 @@ class Search:
             elif (summit := self.climb(state, information, 10 * CONVERGED)).state is state:
                 step = self._step(state, information, 1e3 * scales)
                 last = self.at(state, step) if step.any() and summit.converged else None
-                is_better = last is not None and last.value > state.value - _rounding(state)
+                least = state.value - _rounding(state) - self.criterion.slack
+                is_better = last is not None and last.value > least
                 return Summit(last if last and is_better else state, information, summit.converged)
         return replace(summit, converged=False)
 
@@ -165,6 +170,8 @@ class Search:
         """Nearer to a bound there is nothing to gain, and 1 / variance would swamp all else."""
         gradient, step = state.gradient[self.free], np.zeros(len(reach))
         moving = ~(self.flat(information) & (np.abs(gradient) < _SPENT))
+        bends = np.abs(information.diagonal()).clip(1e-200)
+        reach = np.minimum(reach, _LONGEST / np.sqrt(bends) + 10 * np.abs(gradient) / bends)
         reach = np.where(self.warped, _LONGEST_WARPED, reach)[moving]
         step[moving] = newton_step(information[np.ix_(moving, moving)], gradient[moving], reach)
         return step
@@ -185,7 +192,7 @@ class Search:
             for _ in range(20):
                 if near is None or (near := self.at(near, step)) is None:
                     break
-                if near.value > state.value + 1e-5 + 100 * _rounding(state):
+                if near.value > state.value + 1e-5 + 100 * _rounding(state) + self.criterion.slack:
                     return near
                 if near.value < state.value - 0.5:
                     break

@@ -111,9 +111,18 @@ class Composition(WholeOutcome):
         return np.tile(np.log(totals[1:] / totals[0]), len(model.rows))
 
     def log_density(self, given: Given) -> Any:
+        return self._rows(given).sum()
+
+    def splits(self) -> bool:
+        return True
+
+    def weighted_log_density(self, given: Given, weights: Any) -> Any:
+        return (self._rows(given) * weights[:: self.width]).sum()
+
+    def _rows(self, given: Given) -> Any:
         response, eta = given.rows.response, given.etas[0].reshape(-1, self.width)
         terms = self.family.log_likelihood(response, eta, given.log_dispersion)
-        return (terms * response.weights).sum()
+        return terms * response.weights
 
     def draw(self, given: Given, rng: Generator, latent: FormulaLatent | None) -> Floats:
         eta = given.etas[0].reshape(-1, self.width).clip(-600, 600)

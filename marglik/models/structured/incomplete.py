@@ -97,23 +97,28 @@ class Incomplete(Outcome):
     def is_normal(self, model: Model) -> bool:
         return model.family.is_normal and not self.odds and not np.any(self.kinds(model)[1:])
 
+    def splits(self) -> bool:
+        return self.explicit is None and not self.odds
+
     def log_density(self, given: Given) -> Any:
-        model, family, (y, trials, weights, _) = given.rows, given.rows.family, given.rows.response
+        return self.weighted_log_density(given, np.ones(len(given.rows.rows)))
+
+    def weighted_log_density(self, given: Given, weights: Any) -> Any:
+        model, family, (y, trials, counts, _) = given.rows, given.rows.family, given.rows.response
         eta, logs = given.etas[0], np.broadcast_to(given.row_dispersions, len(y))
-        times = weights if family.weights_count else np.ones(len(y))
+        times = counts if family.weights_count else np.ones(len(y))
         (absent, left, right), unseen = self.kinds(model), self._unseen(model)
         seen, exact = ~(absent | left | right), ~np.isin(np.arange(len(y)), unseen)
         response = Response(y[seen], trials[seen], times[seen])
-        total = row_log_densities(family, response, eta[seen], logs[seen]).sum()
+        total = (row_log_densities(family, response, eta[seen], logs[seen]) * weights[seen]).sum()
         least, most = self.ranges(model)
         for at, upper, limit in (
             (left, False, most),
             (right, True, least - (not family.continuous)),
         ):
             if (at := at & exact).any():
-                total += times[at] @ log_tail(
-                    family, upper, limit[at], trials[at], eta[at], logs[at]
-                )
+                tails = log_tail(family, upper, limit[at], trials[at], eta[at], logs[at])
+                total += (tails * times[at] * weights[at]).sum()
         if len(unseen):
             value = given.values[UNSEEN]
             t = value if family.link == "identity" else np.log(value)

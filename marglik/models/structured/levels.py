@@ -9,9 +9,7 @@ from marglik.models.effects import StudentEffects
 from marglik.models.random_terms import Grouping, RandomTerm
 from marglik.models.structured.fields import Series
 from marglik.models.structured.formula_latent import FormulaLatent
-from marglik.models.structured.outcome import Outcome, SerialErrors
 from marglik.models.structured.terms import Effects
-from marglik.models.traced_family import row_log_densities
 from marglik.models.traced_joint import TracedJoint
 from marglik.numerics.arrays import Integers
 from marglik.numerics.tracing import functions
@@ -49,7 +47,7 @@ class Levels:
         """None unless the model is such a sum."""
         terms = sorted(latent.effects, key=lambda e: (not is_awkward(e), len(e.term.grouping)))
         model, outcome = latent.model, latent.outcome
-        if not terms or terms[0].term.field or type(outcome) not in (Outcome, SerialErrors):
+        if not terms or terms[0].term.field or not outcome.splits():
             return None
         lead = terms[0].term.grouping
         if not all(_lies_within(term, lead) for term in model.terms):
@@ -64,17 +62,7 @@ class Levels:
                 parts.append(field.weighted_kernel(u[0], values[effects.rho], weights[own]))
             else:
                 parts += [(kernel * weights[own]).sum() for kernel in effects.kernels(values, u)]
-        if isinstance(outcome, SerialErrors):
-            term, field = model.residual_series
-            errors, rows = outcome.errors(given), -given.row_dispersions
-            parts.append(
-                field.weighted_kernel(errors, values[outcome.rho], weights[_levels_of(term, lead)])
-            )
-        else:
-            rows = row_log_densities(
-                model.family, model.response, given.etas[0], given.log_dispersion
-            )
-        total = sum(parts, (rows * weights[lead.codes]).sum())
+        total = sum(parts, outcome.weighted_log_density(given, weights[lead.codes]))
         first = latent.places([terms[0].u])[: len(lead)]
         others = np.setdiff1d(np.flatnonzero(owners >= 0), first)
         is_flat = all(len(effects.term.grouping) == len(lead) for effects in terms)

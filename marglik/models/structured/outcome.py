@@ -13,7 +13,7 @@ from marglik.models.latent import Values
 from marglik.models.model import Model
 from marglik.models.structured.predictor import Shown, scalar
 from marglik.models.structured.terms import carried, correlated_draw
-from marglik.models.traced_family import family_log_density
+from marglik.models.traced_family import family_log_density, row_log_densities
 from marglik.numerics.arrays import Floats
 
 if TYPE_CHECKING:
@@ -79,6 +79,16 @@ class Outcome:
         rows = given.rows
         return family_log_density(rows.family, rows.response, given.etas[0], given.log_dispersion)
 
+    def splits(self) -> bool:
+        """Whether it has ``weighted_log_density``, which quadrature by levels needs."""
+        return type(self) is Outcome
+
+    def weighted_log_density(self, given: Given, weights: Any) -> Any:
+        """That sum, with each term times the weight of its row of the design."""
+        rows = given.rows
+        terms = row_log_densities(rows.family, rows.response, given.etas[0], given.log_dispersion)
+        return (terms * weights).sum()
+
     def joint(self, latent: "FormulaLatent", traced: Joint) -> Joint:
         """h, from the part that was traced; the place to add a hand-written term."""
         return traced
@@ -132,6 +142,15 @@ class SerialErrors(Outcome):
         field = given.rows.residual_series[1]
         total = field.log_density(self.errors(given), given.values[self.rho])
         return total - given.row_dispersions.sum()
+
+    def splits(self) -> bool:
+        return True
+
+    def weighted_log_density(self, given: Given, weights: Any) -> Any:
+        term, field = given.rows.residual_series
+        by_cell = weights[np.argsort(term.grouping.codes)]
+        total = field.weighted_kernel(self.errors(given), given.values[self.rho], by_cell)
+        return total - (given.row_dispersions * weights).sum()
 
     def shown(self, model: Model, values: Values) -> dict[str, Shown]:
         return scalar(self.rho, values, model.residual_series[1].shown)
