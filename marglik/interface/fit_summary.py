@@ -142,6 +142,3 @@ def _spread(fit: "Fit") -> list[Section]:
     if fit.model.dispersion is None:
         return [table.rename_axis("Dispersion")]
     return [table.set_axis(pd.Index(h.dispersion.names, name=f"log({h.conditional.dispersion})"))]
-
-
-_fixed, _random = fixed_table, random_table

@@ -229,6 +229,3 @@ def _dispersion_prior(
     rows /= np.reshape(given.sd, (-1, 1))
     log_volume = np.linalg.slogdet(rows[:, : len(rows)]).logabsdet
     return rows, float(log_volume) - 0.5 * len(rows) * LOG_2PI
-
-
-_back = effect_basis
