@@ -1,7 +1,7 @@
 """The result of ``fit`` on the general engine."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,9 +13,10 @@ from numpy.random import Generator
 
 from marglik.checks.laplace import joint_score_test
 from marglik.errors import InputError, unknown
+from marglik.interface.fit_bases import Profiled
 from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.fit_summary import number
-from marglik.interface.report import VERSION, Report, Section, jsonable
+from marglik.interface.report import VERSION, Section, jsonable, warning_lines
 from marglik.interface.simulated_tests import LaplaceCheck
 from marglik.likelihood.joint.estimate import JointEstimate, Known, calculating, estimate_joint
 from marglik.likelihood.joint.profile import JointPath
@@ -31,7 +32,7 @@ _MOST_SHOWN = 12
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LatentFit(Report):
+class LatentFit(Profiled):
     """The maximum of a model's likelihood, with its random parameters integrated out.
 
     Attributes
@@ -65,11 +66,6 @@ class LatentFit(Report):
     def n_parameters(self) -> int:
         """The number of entries in ``parameters``."""
         return len(self._entries)
-
-    @property
-    def aic(self) -> float:
-        """-2 loglik + 2 n_parameters."""
-        return 2 * (self.n_parameters - self.loglik)
 
     @cached_property
     def values(self) -> Mapping[str, Any]:
@@ -126,23 +122,6 @@ class LatentFit(Report):
         if name not in entries:
             raise unknown("parameter", name, entries)
         return Profile(JointPath(self.estimate, name, entries[name], self._range(name)))
-
-    def confint(
-        self,
-        names: str | Iterable[str] | None = None,
-        level: float = 0.95,
-        pivot: str = "r",
-        *,
-        continuity: bool = False,
-    ) -> pd.DataFrame:
-        """``lower`` and ``upper`` limits for these parameters, or for all; see ``Profile``."""
-        chosen = (
-            [names] if isinstance(names, str) else list(self._entries if names is None else names)
-        )
-        limits = [
-            self.profile(name).interval(level, pivot, continuity=continuity) for name in chosen
-        ]
-        return pd.DataFrame(limits, pd.Index(chosen), ["lower", "upper"])
 
     @property
     def on_boundary(self) -> bool:
@@ -222,8 +201,12 @@ class LatentFit(Report):
                 ]
                 tables.append(pd.concat(parts)[["estimate", "se"]].rename_axis(title))
         cells = [t.map(number).set_axis(["Estimate", "Std. Error"], axis=1) for t in tables]
-        notes = [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
+        notes = [*self.notes, *warning_lines(self.warnings)]
         return [heading, *cells, "\n".join(notes)]
+
+    @property
+    def _profiled_names(self) -> list[str]:
+        return list(self._entries)
 
     @property
     def _latent(self) -> Latent:

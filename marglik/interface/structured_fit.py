@@ -1,7 +1,6 @@
 """The result of ``fit`` for a formula model on the general engine."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,14 +11,15 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 from numpy.typing import ArrayLike
-from scipy import sparse, special
+from scipy import sparse
 
-from marglik.errors import InputError, ReliabilityWarning, unknown
+from marglik.errors import InputError, unknown, warn_of
 from marglik.interface import fit_tables, structured_summary
+from marglik.interface.fit_bases import FormulaFit
 from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.predicting import Predicting
-from marglik.interface.report import Section, jsonable
+from marglik.interface.report import Section
 from marglik.likelihood.estimation import Settings
 from marglik.likelihood.joint.estimate import calculating
 from marglik.likelihood.joint.profile import JointPath
@@ -46,7 +46,7 @@ _EXPORTED = (
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class StructuredFit(LatentFit, Predicting):
+class StructuredFit(LatentFit, FormulaFit, Predicting):
     """A fit with correlated or heavy-tailed effects, or random variances; it reads as a ``Fit``."""
 
     model: Model
@@ -74,11 +74,6 @@ class StructuredFit(LatentFit, Predicting):
         """What was used: ``"exact"``, ``"laplace"``, ``"laplace2"`` or the number of nodes."""
         criterion = self.estimate.criterion
         return criterion.nodes if isinstance(criterion, LevelQuadrature) else super().integration
-
-    @property
-    def bic(self) -> float:
-        """-2 loglik + n_parameters × log(rows)."""
-        return self.n_parameters * math.log(len(self.model.rows)) - 2 * self.loglik
 
     @cached_property
     def coef(self) -> "pd.Series[float]":
@@ -114,28 +109,10 @@ class StructuredFit(LatentFit, Predicting):
         return pd.DataFrame(matrix, self.coef.index, self.coef.index)
 
     @cached_property
-    def se(self) -> "pd.Series[float]":
-        """The standard errors of ``coef``."""
-        return pd.Series(np.sqrt(np.diag(self.covariance)), self.coef.index)
-
-    @cached_property
-    def coef_table(self) -> pd.DataFrame:
-        """``estimate``, ``se``, ``df``, ``statistic`` and two-sided ``p_value``, by term."""
-        statistic, df = self.coef / self.se, self._degrees_of_freedom(np.eye(len(self.coef)))
-        p_value = 2 * special.stdtr(df, -np.abs(statistic.to_numpy()))
-        columns = {"estimate": self.coef, "se": self.se, "df": df, "statistic": statistic}
-        return pd.DataFrame(columns | {"p_value": p_value})
-
-    @cached_property
     def parameters(self) -> pd.DataFrame:
         """The ``estimate`` and ``se`` of every parameter, by the name that ``profile`` takes."""
         table = super().parameters
         return table.assign(se=np.append(self.se, table["se"].to_numpy()[len(self.coef) :]))
-
-    @property
-    def sigma(self) -> float:
-        """The residual standard deviation, or the errors' scale; NaN if there is no single one."""
-        return self.dispersion if self.model.family.dispersion == "sigma" else math.nan
 
     @property
     def dispersion(self) -> float:
@@ -234,15 +211,6 @@ class StructuredFit(LatentFit, Predicting):
         columns["total_se"] = self._errors(name, "nothing")
         return pd.DataFrame(columns, self._index(name).set_names(["level", "term"]))
 
-    def wald(self, *terms: str) -> "pd.Series[float]":
-        """The F test that all coefficients of these terms are zero; as in ``Fit``."""
-        chosen = sorted({j for term in terms for j in self.model.design.find(term)})
-        covariance = self.covariance.to_numpy()[np.ix_(chosen, chosen)]
-        if not chosen or not np.isfinite(covariance).all():
-            raise InputError("Name one or more terms whose errors are finite.")
-        coef = np.asarray(self.coef, float)
-        return fit_tables.wald_test(coef, chosen, covariance, self._degrees_of_freedom)
-
     def residuals(self, kind: str = "pearson") -> "pd.Series[float]":
         """Those given the estimated effects: ``"response"`` or ``"pearson"``.
 
@@ -274,8 +242,7 @@ class StructuredFit(LatentFit, Predicting):
     def refit(self, y: ArrayLike) -> Self:
         """The same fit to another response, given as in ``Model.with_response``."""
         result = self.of(self.model.with_response(y), self._settings)
-        for warning in result.warnings:
-            warnings.warn(warning, ReliabilityWarning, stacklevel=2)
+        warn_of(result.warnings)
         return result
 
     def redone(self, settings: Settings) -> Self:
@@ -284,10 +251,7 @@ class StructuredFit(LatentFit, Predicting):
 
     def to_dict(self) -> dict[str, Any]:
         """The estimates and summaries by their names, as JSON can hold them."""
-        model = self.model
-        about = {"formula": model.formula, "family": model.family.name, "link": model.family.link}
-        own = {name: getattr(self, name) for name in _EXPORTED.split()}
-        return jsonable(about | {"rows": len(model.rows)} | own)
+        return self._exported(_EXPORTED)
 
     def sections(self) -> list[Section]:
         return structured_summary.sections(self)
