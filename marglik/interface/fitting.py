@@ -1,21 +1,18 @@
 """``fit``."""
 
-import warnings
 from typing import Any, overload
 
-from marglik.errors import InputError, ReliabilityWarning
+from marglik.errors import InputError, warn_of
+from marglik.interface.fit_classes import fit_class
 from marglik.interface.fit_results import Fit
-from marglik.interface.incomplete_fit import IncompleteFit
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.mass_point_fit import MassPointFit
 from marglik.interface.nonlinear_fit import NonlinearFit, fit_nonlinear
-from marglik.interface.whole_fits import fit_class
 from marglik.likelihood.estimation import Settings, default_method, estimate
 from marglik.likelihood.joint.estimate import estimate_joint
 from marglik.models.latent import Latent
 from marglik.models.model import Model
 from marglik.models.nonlinear import NonlinearModel
-from marglik.models.structured.incomplete import Incomplete
 
 
 @overload
@@ -104,14 +101,11 @@ def fit(
         settings = settings_of(model, method, integration, overdispersion, coef_from, solver)
         if model.has_mass_points:
             result = MassPointFit.of(model, settings)
-        elif isinstance(model.outcome, Incomplete):
-            result = IncompleteFit.of(model, settings)
         elif model.is_structured:
             result = fit_class(model).of(model, settings)
         else:
             result = Fit(model, estimate(model, settings))
-    for warning in result.warnings:
-        warnings.warn(warning, ReliabilityWarning, stacklevel=2)
+    warn_of(result.warnings)
     return result
 
 

@@ -4,6 +4,7 @@ import ast
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,11 +13,11 @@ from cyclopts import Parameter
 
 from marglik.errors import InputError, unknown
 from marglik.interface import datasets
+from marglik.interface.null_models import shared_options, shared_priors
 from marglik.interface.report import jsonable
 from marglik.interface.tables import read_table
 from marglik.models import priors
 from marglik.models.model import Model
-from marglik.models.random_terms import RandomTerm, spread_role
 
 AsJson = Annotated[bool, Parameter(name="--json", negative="")]
 Flag = Annotated[bool, Parameter(negative="")]
@@ -144,16 +145,8 @@ class ModelOptions:
         self, formula: str, table: pd.DataFrame, full: Model, given: "PriorOptions | None" = None
     ) -> Model:
         """Another model, with the full one's distributions and priors for the parts that it has."""
-        plain = dict.fromkeys(self._by_group) | {"random_distribution": "normal"}
-        terms = self.build(formula, table, **plain).random
-        kept: dict[str, Any] = {}
-        for name in plain:
-            given_for = full.arguments[name]
-            groups = [t.group for t in full.random if _takes(t, name, full)]
-            whole = given_for if isinstance(given_for, dict) else dict.fromkeys(groups, given_for)
-            shared = {t.group for t in terms if name == "random_dispersion" or t.field is None}
-            kept[name] = {g: v for g, v in whole.items() if g in shared and v is not None}
-        own = given and _for_parts(given.build(), self.build(formula, table, **kept), full)
+        kept = shared_options(full, partial(self.build, formula, table))
+        own = given and shared_priors(given.build(), self.build(formula, table, **kept), full)
         return self.build(formula, table, **kept, priors=own)
 
 
@@ -164,36 +157,6 @@ def _tables(texts: list[str], option: str) -> Any:
     if isinstance(paths := by_key(texts, "=", option, "g=FILE"), dict):
         return {group: read_table(path) for group, path in paths.items()}
     return read_table(paths) if paths else None
-
-
-def _takes(term: RandomTerm, option: str, model: Model) -> bool:
-    """Whether an option that names no grouping factor went to this term."""
-    if option == "random_dispersion":
-        return spread_role(term.group) in model.effect_spreads
-    is_series = term.bar is not None and term.bar.is_series
-    return not is_series and (option == "random_distribution" or term.field is not None)
-
-
-def _for_parts(given: priors.Priors, model: Model, full: Model) -> priors.Priors:
-    """The priors, less those for what only the full model has."""
-
-    def suits(name: str, prior: Any, some: Model) -> bool:
-        try:
-            some.with_priors(priors.Priors(**{name: prior}))
-        except InputError:
-            return False
-        return True
-
-    def stays(name: str, prior: Any) -> bool:
-        return suits(name, prior, model) or not suits(name, prior, full)
-
-    kept: dict[str, Any] = {}
-    for name, prior in vars(given).items():
-        if isinstance(prior, dict):
-            kept[name] = {key: own for key, own in prior.items() if stays(name, {key: own})}
-        elif name == "coef" or stays(name, prior):
-            kept[name] = prior
-    return priors.Priors(**kept)
 
 
 @Parameter(name="*", group="Priors", negative_iterable="")

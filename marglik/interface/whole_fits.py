@@ -204,10 +204,3 @@ class MultinomialFit(WholeFit):
         return pd.DataFrame(
             values, self.model.row_labels, pd.Index(self.categories, name="category")
         )
-
-
-def fit_class(model: Model) -> type[StructuredFit]:
-    """The result for a model of the general engine."""
-    if isinstance(model.family, Multinomial):
-        return MultinomialFit
-    return CoxFit if model.family.name == "cox" else StructuredFit

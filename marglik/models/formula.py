@@ -142,7 +142,8 @@ def _reading(text: str) -> Iterator[None]:
     except (FormulaicError, RecursionError) as error:
         reason = "It is nested too deeply." if isinstance(error, RecursionError) else error
         first_line = re.sub(r"`v\d+` and `v\d+`", "two terms", str(reason).splitlines()[0])
-        raise InputError(f"Cannot read the formula {text[:200]!r}: {first_line}") from None
+        mend = " Put backticks round a name with spaces." * ("Missing operator" in first_line)
+        raise InputError(f"Cannot read the formula {text[:200]!r}: {first_line}{mend}") from None
 
 
 def _parse(text: str, columns: list[str]) -> Formula:
