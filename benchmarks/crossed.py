@@ -96,16 +96,16 @@ def compare(family, runs):
 
 
 def sweeps():
-    harness.print_header("Family", "Rows", "Tuning, s", "A sweep, ms", "Sweeps a draw")
+    harness.print_header("Family", "Rows", "A sweep, ms", "Sweeps a draw")
     for family in ("gaussian", "binomial"):
-        for rows in (1000, ROWS // 10, ROWS):
+        for rows in (ROWS // 10, ROWS, 4 * ROWS):
             target = MixedTarget.posterior(ml.Model(FORMULA, simulated(family, rows), family))
             with Runner(1, 1, progress=False) as runner:
-                (kernel, trial), tuned = harness.timed(tuning.tune, target, "auto", runner)
+                kernel, trial = tuning.tune(target, "auto", runner)
+                kernel.advance(trial[-1], 1, runner.generator())
                 seconds = harness.timed(kernel.advance, trial[-1], 40, runner.generator())[1]
-            if rows > 1000:  # The first only compiles.
-                sweep = f"{seconds / 40 / kernel.thinning * 1e3:.1f}"
-                harness.print_row(family, f"{rows:,}", f"{tuned:.1f}", sweep, kernel.thinning)
+            sweep = f"{seconds / 40 / kernel.thinning * 1e3:.1f}"
+            harness.print_row(family, f"{rows:,}", sweep, kernel.thinning)
 
 
 if __name__ == "__main__":

@@ -161,8 +161,8 @@ def warm(words, rows):
                 tracemalloc.stop()
                 harness.print_row(name, error)
                 continue
-            cells = f"{t:.3f}", f"{big_t:.3f}", f"{big_t / t:.1f}", f"{big_m:.0f}", f"{big_m / m:.1f}"
-            harness.print_row(name, *cells)
+            times = f"{t:.3f}", f"{big_t:.3f}", f"{big_t / t:.1f}"
+            harness.print_row(name, *times, f"{big_m:.0f}", f"{big_m / m:.1f}")
 
 
 if __name__ == "__main__":
