@@ -8,6 +8,7 @@ import numpy as np
 
 from marglik.errors import InputError
 from marglik.models.model import Model
+from marglik.models.naming import Naming, correlations_of, deviations_of
 from marglik.models.parameters import Parameters, Pointwise, predictors
 from marglik.numerics.arrays import Floats
 
@@ -43,32 +44,30 @@ class Variable(NamedTuple):
 def layout(model: Model) -> dict[str, Variable]:
     """Every variable that a model's draws can have."""
     found = {"coef": Variable({"term": list(model.coef_names)}, list(model.coef_names))}
+    naming = Naming(model)
+
+    def named(spans: list[slice], terms: list[int]) -> list[str]:
+        return [name for t in terms for name in naming.names[spans[t]]]
+
     for group, terms in terms_by_group(model).items():
         own = [model.random[t] for t in terms]
         names = [name for term in own for name in term.names]
         pairs = [",".join(pair) for term in own for pair in combinations(term.names, 2)]
         columns = {f"{group}_term": names}
-        found[f"sd_{group}"] = Variable(columns, [f"sd {group} {name}" for name in names])
+        found[f"sd_{group}"] = Variable(columns, named(naming.sds, terms))
         found[f"corr_{group}"] = Variable(
-            {f"{group}_pair": pairs}, [f"corr {group} {p}" for p in pairs]
+            {f"{group}_pair": pairs}, named(naming.correlations, terms)
         )
         levels = {
             f"{group}_level" if group in _RESERVED else group: own[0].grouping.labels.to_numpy()
         }
         found[f"ranef_{group}"] = Variable(levels | columns, [])
     if model.dispersion is not None:
-        names = list(model.dispersion.names)
-        found["dispersion"] = Variable(
-            {"dispersion_term": names}, [f"dispersion {n}" for n in names]
-        )
+        axes = {"dispersion_term": list(model.dispersion.names)}
+        found["dispersion"] = Variable(axes, naming.names[naming.spread])
     elif own_name := model.family.dispersion:
-        shown = f"dispersion {own_name}" if own_name in model.coef_names else own_name
-        found[own_name] = Variable({}, [shown])
+        found[own_name] = Variable({}, naming.names[naming.spread])
     return {name: v for name, v in found.items() if all(map(len, v.axes.values()))}
-
-
-def _lengths(roots: Floats) -> Floats:
-    return np.sqrt(np.einsum("ijk,ijk->ij", roots, roots))
 
 
 def _values(model: Model, name: str, parameters: Parameters) -> Floats:
@@ -82,10 +81,9 @@ def _values(model: Model, name: str, parameters: Parameters) -> Floats:
         if kind == "ranef":
             parts.append(parameters.effects[t])
         elif kind == "sd":
-            parts.append(model.random[t].distribution.sds(_lengths(root)))
+            parts.append(deviations_of(model.random[t], root))
         else:
-            unit, (i, j) = root / _lengths(root)[..., None], np.triu_indices(root.shape[1], 1)
-            parts.append(np.vecdot(unit[:, i], unit[:, j]))
+            parts.append(correlations_of(root))
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from marglik.errors import EstimationError, InputError, unknown
 from marglik.likelihood.adjusted import AdjustedProfile, leverages
 from marglik.likelihood.charts import Freedom
-from marglik.likelihood.conditional import ExtendedQuasi
 from marglik.likelihood.corrections import DivergenceError
 from marglik.likelihood.hlikelihood import HLikelihood, spans
 from marglik.likelihood.infinite import find_separation
@@ -24,6 +23,7 @@ from marglik.likelihood.integration import (
     refine,
 )
 from marglik.likelihood.mode import TIGHT, Mode, find_mode
+from marglik.likelihood.overdispersion import h_likelihood_of
 from marglik.likelihood.search import Maximum, search
 from marglik.likelihood.start import further_starts, no_variation, starting_parameters
 from marglik.likelihood.structure import MAX_CROSSED_EFFECTS
@@ -143,14 +143,14 @@ def computing(h: HLikelihood) -> Iterator[None]:
 
 def estimate(model: Model, settings: Settings) -> Estimate:
     """Fit a model. By default, the exact factor takes over where iterations do badly."""
-    h = _h_likelihood(model, settings)
+    h = h_likelihood_of(model, settings.overdispersion, settings.solver)
     if h.structure.iterative and settings.solver == "auto" and h.structure.could_be_exact:
         with suppress(EstimationError):
             found = _checked_estimate(h, settings)
             if found.maximum.converged and found.loglik_error < _SMALL_ERROR:
                 return found
         settings = replace(settings, solver="cholesky")
-        h = _h_likelihood(model, settings)
+        h = h_likelihood_of(model, settings.overdispersion, settings.solver)
     return _checked_estimate(h, settings)
 
 
@@ -160,22 +160,6 @@ def _checked_estimate(h: HLikelihood, settings: Settings) -> Estimate:
         if settings.method == "reml":
             _check_room_for_variances(h)
         return _estimate(h, settings)
-
-
-def _h_likelihood(model: Model, settings: Settings) -> HLikelihood:
-    if settings.overdispersion is None:
-        return HLikelihood(model, solver=settings.solver)
-    family, response = model.family, model.response
-    if family.saturated_term(response) is None:
-        raise InputError(
-            f"overdispersion is for the binomial and poisson families; {family.name} has a "
-            "dispersion of its own."
-        )
-    if family.name == "binomial" and response.trials.max() < 2:
-        raise InputError("A response of single trials cannot show overdispersion; leave it out.")
-    if settings.overdispersion == "observation":
-        return HLikelihood(model.with_observation_effect(), solver=settings.solver)
-    return HLikelihood(model, ExtendedQuasi(family, response), settings.solver)
 
 
 def _estimate(h: HLikelihood, settings: Settings) -> Estimate:
