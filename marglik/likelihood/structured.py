@@ -54,8 +54,11 @@ def estimate_structured(model: Model, settings: Settings) -> JointEstimate:
     is_wanted = any(map(is_awkward, latent.effects)) if rule == "auto" else isinstance(rule, int)
     if not is_wanted or rule == 1:
         plain = _highest(latent, "laplace" if rule == 1 else str(rule))
-        if (rule, settings.method) != ("auto", "ml") or not is_visibly_biased(plain):
-            return plain
+        with suppress(np.linalg.LinAlgError):
+            if (rule, settings.method) == ("auto", "ml") and is_visibly_biased(plain):
+                finer = estimate_by_levels(latent, latent, None)
+                return finer if finer and finer.summit.converged else plain
+        return plain
     nodes = rule if isinstance(rule, int) else None
     try:
         found = estimate_by_levels(likelihood_of(model, "ml"), latent, nodes)

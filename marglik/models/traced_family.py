@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import sparse, special
 
 from marglik.models import logpdf
 from marglik.models.families import Family, Response
+from marglik.models.parameters import Pointwise
 from marglik.numerics.arrays import Floats
 from marglik.numerics.jit import by_address
 from marglik.numerics.tracing.arrays import entrywise
@@ -18,6 +20,8 @@ from marglik.numerics.tracing.tape import CHUNK
 
 _ROUTINE = types.float64(types.intp, *[types.CPointer(types.float64)] * 5)
 _STEP = 0.025
+# A tail below this is about to underflow.
+_LEAST_LOG = -650.0
 
 
 def family_log_density(
@@ -78,12 +82,31 @@ def _tail_routine(family: Family, _name: str, upper: bool) -> tuple[Any, Routine
                 y, eta + step * along[:, None, None], trials, logs + _STEP * across[:, None]
             )
             values = np.log(family.tail(grid[0], grid[1], grid[2], grid[3], upper))
+            if not family.continuous and (far := (values < _LEAST_LOG).any(axis=(0, 1))).any():
+                values[..., far] = _far_log_tail(family, upper, *(own[..., far] for own in grid))
             out[:] = np.tensordot(stencils, values, 2) / step ** np.array(orders)[:, :1]
         return 0.0
 
     pointers = [ctypes.POINTER(ctypes.c_double)] * 5
     callback = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_ssize_t, *pointers)(fill)
     return callback, Routine(int(ctypes.cast(callback, ctypes.c_void_p).value or 0), orders)
+
+
+def _far_log_tail(
+    family: Family, upper: bool, y: Floats, eta: Floats, trials: Floats, log_dispersion: Floats
+) -> Floats:
+    """Where a count's tail underflows, its terms fall as a geometric series, to about 0.001."""
+    first, most = y + upper, trials if family.bounded else np.inf
+    second = first + (1 if upper else -1)
+    logs = []
+    for count in (first, second):
+        response = Response(count.clip(0, most).ravel(), trials.ravel(), np.ones(y.size))
+        rows: Any = SimpleNamespace(family=family, response=response, rows=response.y)
+        given = (np.array(own).reshape(1, -1).copy() for own in (eta, log_dispersion))
+        logs.append(Pointwise(rows)(*given).reshape(y.shape))
+    head, after = logs
+    has_more = (second >= 0) & (second <= most)
+    return np.asarray(head - np.log1p(-np.exp(after - head) * has_more))
 
 
 def link_scale(family: Family, eta: Any, trials: Floats, log_dispersion: Any) -> Any:

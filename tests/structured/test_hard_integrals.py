@@ -123,3 +123,16 @@ def test_the_error_of_rho_is_also_given_at_the_median_gap():
     )
     rho, se = whole.parameters.loc["ar1_rho residual"]
     assert fine.notes[-1].endswith(f"{rho:.3f}, with a standard error of {se:.3f}.")
+
+
+@pytest.mark.parametrize("is_upper", [True, False])
+def test_censored_counts_whose_tails_underflow(is_upper):
+    limit = 3000 if is_upper else 10
+    y = np.append(np.random.default_rng(0).poisson(1000, 30), limit)
+    limits = (None, limit) if is_upper else (limit, None)
+    fit = ml.fit(ml.Model("y ~ 1", {"y": y}, "poisson", censored=limits))
+    law = stats.poisson(np.exp(fit.coef.item()))
+    tail = special.logsumexp(law.logpmf(np.arange(3000, 4000) if is_upper else np.arange(11)))
+    assert tail < -750
+    assert fit.loglik == pytest.approx(law.logpmf(y[:-1]).sum() + tail, abs=2e-3)
+    assert law.mean() == pytest.approx(y.mean(), abs=0.1)
