@@ -70,7 +70,7 @@ def test_any_other_formula_gives_a_model_or_a_clear_error(build, text):
 @given(st.sampled_from(["{} = 0", "x < {}", "not {} > z", "{}"]), TEXTS)
 def test_any_hypothesis_gives_finite_constraints_or_a_clear_error(frame, text):
     with suppress(ml.InputError):
-        both = [hypotheses.read(MODEL, own)[0] for own in (frame.format(text), None)]
+        both = [hypotheses.read(MODEL, own) for own in (frame.format(text), None)]
         hypotheses.named_effects(MODEL, both[0].absent + both[0].present)
         assert np.isfinite(solved(both, differ_otherwise=True)[2]).all()
 

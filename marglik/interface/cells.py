@@ -32,7 +32,7 @@ def interpret(cells: pd.DataFrame, decimal: str | None, points_expected: bool) -
         elif pair := _respelled(text, column):
             respelled[name] = tuple(spelling.replace(own, ".") for spelling in pair)
         columns.append(column)
-    table = pd.concat(columns, axis=1)
+    table = pd.concat(columns, axis=1).copy()  # Arrow's buffers are read-only.
     table.attrs = {
         key: found for key, found in {AS_TEXT: as_text, RESPELLED: respelled}.items() if found
     }

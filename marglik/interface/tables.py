@@ -56,7 +56,8 @@ def read_table(
     try:
         content = Path(path).expanduser().read_bytes()
         if suffix in _PARQUET:
-            return _with_named_index(pd.read_parquet(io.BytesIO(content), engine="pyarrow"))
+            table = pd.read_parquet(io.BytesIO(content), engine="pyarrow")
+            return _with_named_index(table).copy()  # Arrow's buffers are read-only.
         if suffix in _WORKBOOKS:
             names, cells = _sheet_cells(content, sheet, skip)
         else:

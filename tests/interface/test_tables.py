@@ -192,3 +192,13 @@ def test_a_parquet_files_named_index_is_a_column(tmp_path):
     assert list(ml.read_table(path)) == list(CLEAN)
     CLEAN.iloc[[4, 0, 1]].to_parquet(path)
     pd.testing.assert_frame_equal(ml.read_table(path), CLEAN.iloc[[4, 0, 1]])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "parquet"])
+def test_every_column_that_was_read_can_be_edited(tmp_path, suffix):
+    data, path = CLEAN.astype({"town": "category"}), tmp_path / f"data.{suffix}"
+    getattr(data, "to_excel" if suffix == "xlsx" else f"to_{suffix}")(path, index=False)
+    for name in data:
+        table = ml.read_table(path)
+        table.loc[table.index == 0, name] = table[name].iloc[-1]
+        assert table[name].iloc[0] == data[name].iloc[-1]
