@@ -21,6 +21,7 @@ _UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\x00\u200b\ufeff]")
 _STRAIGHT = str.maketrans("‘’“”–", "''\"\"-")
 # Keys in a frame's attrs: the columns whose file wrote one number in two ways, and those left text.
 RESPELLED, AS_TEXT = "marglik_respelled", "marglik_as_text"
+_BARE_NAME = re.compile(r"[^\W\d][\w.]*")
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?[^\d.,]{1,8}")
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+−]?[$€£]?[\d.,' ]*\d[\d.,]*([eE][-+]?\d+)?\s*%?\s*")
 
@@ -195,8 +196,9 @@ def check_text(name: str, used: pd.Categorical, whole: pd.Series, is_from_file: 
 
     ``whole`` also has the dropped rows, where the word that made the column text may stand.
     """
+    term = name if _BARE_NAME.fullmatch(name) else f"`{name}`"
     if alike := lookalikes(name, map(str, used.categories.tolist())):
-        raise InputError(f"{alike} Make them the same, or write factor({name}) to keep them apart.")
+        raise InputError(f"{alike} Make them the same, or write factor({term}) to keep them apart.")
     counts = whole.dropna().astype(str).value_counts(sort=False)
     levels, rows = counts.index.tolist(), counts.to_numpy()
     numeric = np.array([bool(_NUMBER_AS_TEXT.fullmatch(level)) for level in levels])
@@ -218,10 +220,10 @@ def check_text(name: str, used: pd.Categorical, whole: pd.Series, is_from_file: 
         )
     elif is_from_file:
         example = max(levels, key=lambda level: (level[0] == "0", len(level)))
-        cause = f"holds codes such as {example!r}. Write as.numeric({name}) if they are numbers"
+        cause = f"holds codes such as {example!r}. Write as.numeric({term}) if they are numbers"
     else:
         return
-    raise InputError(f"Column {name!r} {cause}, or write factor({name}) if it is a factor.")
+    raise InputError(f"Column {name!r} {cause}, or write factor({term}) if it is a factor.")
 
 
 def plain_name(name: str) -> str:

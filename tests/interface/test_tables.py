@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -202,3 +203,13 @@ def test_every_column_that_was_read_can_be_edited(tmp_path, suffix):
         table = ml.read_table(path)
         table.loc[table.index == 0, name] = table[name].iloc[-1]
         assert table[name].iloc[0] == data[name].iloc[-1]
+
+
+@pytest.mark.parametrize("name", ["dose (mg)", "temp.°C", "2nd", "plot.id", "class"])
+@pytest.mark.parametrize("cells", [["1", "2", "3", "n.d."], ["Yes", "No", "yes", "No"]])
+def test_the_term_that_a_refusal_suggests_can_be_pasted(name, cells):
+    data = {"y": np.arange(12.0), name: cells * 3}
+    with pytest.raises(ml.InputError) as refusal:
+        ml.Model(f"y ~ `{name}`", data)
+    term = re.search(r"write (factor\(.*\)) (if|to)", str(refusal.value))[1]
+    assert len(ml.Model(f"y ~ {term}", data).coef_names) == len(set(cells))
