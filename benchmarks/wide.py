@@ -36,6 +36,25 @@ MODELS = {
     "binary groups": (f"hit ~ {FIXED} + (1 | g)", "binomial"),
     "crossed counts": (f"count ~ {FIXED} + (1 | g) + (1 | h)", "poisson"),
 }
+# Models of the general engine, and mass points; the third item holds further arguments.
+WIDER = {
+    "latent series": (f"count ~ {FIXED} + ar1(t | g)", "poisson"),
+    "serial errors": (f"y ~ {FIXED}", "gaussian", {"residual_correlation": "ar1(t | g)"}),
+    "heavy effects": (
+        f"y ~ {FIXED} + (1 | g)",
+        "gaussian",
+        {"random_distribution": "student_t(4)"},
+    ),
+    "double": (f"y ~ {FIXED} + (1 | g)", "gaussian", {"dispersion": "~ 1 + (1 | g)"}),
+    "frailty": (f"Surv(time, event) ~ {FIXED} + (1 | g)", "cox"),
+    "categories": ("f ~ x + z + (1 | h)", "multinomial"),
+    "censored": (f"y ~ {FIXED} + (1 | g)", "gaussian", {"censored": (-1, None)}),
+    "mass points": (
+        f"count ~ {FIXED} + (1 | g)",
+        "poisson",
+        {"random_distribution": "mass_points(3)"},
+    ),
+}
 
 
 @cache
@@ -48,7 +67,9 @@ def table(rows):
     eta = (0.4 + 0.3 * u[0, g]) * x + 0.3 * (f == "b") + 0.6 * u[1, g] + 0.3 * u[2, h]
     responses = {"y": eta + rng.normal(size=rows), "count": rng.poisson(np.exp(eta))}
     responses["hit"] = 1 * (eta > rng.logistic(size=rows))
-    return pd.DataFrame({"x": x, "z": z, "f": f, "g": g, "h": h, **responses})
+    responses |= {"time": rng.exponential(np.exp(-eta)), "event": rng.binomial(1, 0.7, rows)}
+    t = pd.Series(g).groupby(g).cumcount()
+    return pd.DataFrame({"x": x, "z": z, "f": f, "g": g, "h": h, "t": t, **responses})
 
 
 @cache
@@ -58,7 +79,8 @@ def csv(rows):
 
 
 def build(name, rows):
-    return ml.Model(MODELS[name][0], table(rows), MODELS[name][1])
+    formula, family, options = (*(MODELS | WIDER)[name], {})[:3]
+    return ml.Model(formula, table(rows), family, **options)
 
 
 def smaller(fit):
@@ -103,6 +125,11 @@ CALLS = {
     "save and load": (fit, saved, MIXED[:1]),
     "Draws.predict": (draws, lambda d: d.predict(), ["logit", "slopes"]),
     "dic": (draws, lambda d: ml.dic(d.model, d.tree), MIXED[:2]),
+    "wider fit": (model, lambda m: repr(ml.fit(m)), WIDER),
+    "wider predict": (fit, lambda f: f.predict(), WIDER),
+    "wider simulate": (fit, lambda f: f.simulate(20, seed=1), WIDER),
+    "wider sample": (model, lambda m: ml.sample(m, 100, chains=2, seed=1), list(WIDER)[:-1]),
+    "wider impute": (fit, lambda f: f.impute(), ["censored"]),
 }
 COMMANDS = {
     "fit slopes": ["fit", MODELS["slopes"][0]],
