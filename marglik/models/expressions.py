@@ -143,6 +143,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _STATEFUL = ("poly", "bs", "cr", "center", "scale", "relevel")
 
 
+class _RemaindersFirst(ast.NodeTransformer):
+    """R reads ``a * b %% c`` as ``a * (b %% c)``, where Python would go from the left."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        match node:
+            case ast.BinOp(op=ast.Mod(), left=ast.BinOp(op=ast.Mult() | ast.Div()) as product):
+                if product.col_offset == node.col_offset:  # Or it is in brackets.
+                    node.left, product.right = product.right, node
+                    return product
+        return node
+
+
 def _depth(node: ast.AST) -> int:
     return 1 + max(map(_depth, ast.iter_child_nodes(node)), default=-1)
 
@@ -212,7 +225,7 @@ class Expression:
     def _parse(self) -> None:
         try:
             python = _WORD.sub(self._translate, self.label)
-            self._tree = ast.parse(python.strip(), mode="eval").body
+            self._tree = _RemaindersFirst().visit(ast.parse(python.strip(), mode="eval").body)
             is_deep = _depth(self._tree) > MAX_DEPTH
         except (SyntaxError, ValueError):
             raise self._unreadable() from None

@@ -46,6 +46,9 @@ def test_columns_are_named_as_in_r(right, names):
     [
         ("I(x^2)", DATA.x**2),  # Not XOR, although x holds integers.
         ("I(-x^2 / 2)", -(DATA.x**2) / 2),
+        ("I(2 * x %% 4)", 2 * (DATA.x % 4)),
+        ("I((2 * x) %% 4)", (2 * DATA.x) % 4),
+        ("I(1 + x / 14 %% 8 %% 4 * 3)", 1 + DATA.x / 2 * 3),
         ("log(Sepal.Length, 10)", np.log10(DATA["Sepal.Length"])),
         ("scale(yield)", (DATA["yield"] - DATA["yield"].mean()) / DATA["yield"].std()),
         ("I(x > 3 & a == 'lo')", (DATA.x > 3) & (DATA.a == "lo")),
