@@ -48,6 +48,7 @@ EXPRESSIONS = {f.__name__: lambda x, f=f: (f(x[:3] * x[3:]) * M[0, :3]).sum() fo
     "steps": lambda x: (np.diff(x, 2) ** 4).sum() + np.exp(np.cumsum(x) / 3).sum(),
     "many rows": lambda x: ml.logpdf.poisson(GROUPS, x[0] * x[GROUPS] + x[1]).sum() / 100,
     "branch not taken": lambda x: np.where(x > 9, np.log(-x), np.maximum(x, 0.5) ** 3).sum(),
+    "clips": lambda x: (np.clip(x, 0.5, None) ** 3 * np.clip(x, None, 0.75) + x.clip(0.5)).sum(),
     "zero dose": lambda x: (x[2] / (1 + (DOSE / x[0]) ** x[1])).sum(),
     "log of zero dose": lambda x: special.expit(x[1] * (np.log(DOSE) - x[0])).sum(),
     "loop": looped,

@@ -115,6 +115,11 @@ def _logaddexp(a: Any, b: Any) -> Any:
     return np.where(a < b, b + entrywise("softplus", a - b), a + entrywise("softplus", b - a))
 
 
+def _clip(x: Any, low: Any = None, high: Any = None) -> Any:
+    x = x if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
 def _log_sum(x: Any, axis: int = 0) -> Any:
     return reduce(np.logaddexp, np.moveaxis(x, axis, 0))
 
@@ -161,7 +166,7 @@ RULES |= {
     "invert": lambda x: 1 - x,
     "maximum": lambda a, b: np.where(a < b, b, a),
     "minimum": lambda a, b: np.where(a < b, a, b),
-    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "clip": _clip,
     "log2": lambda x: np.log(x) / math.log(2),
     "log10": lambda x: np.log(x) / math.log(10),
     "tan": lambda x: np.sin(x) / np.cos(x),
