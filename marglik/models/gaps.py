@@ -1,6 +1,5 @@
 """Which responses of a table are missing or censored."""
 
-import copy
 import math
 from dataclasses import replace
 from numbers import Real
@@ -24,7 +23,7 @@ class _Filled(Table):
     """A table with one column replaced."""
 
     def __init__(self, table: Table, name: str, column: pd.Series) -> None:
-        vars(self).update(vars(copy.copy(table)))
+        vars(self).update(vars(table))
         self._replaced = {name: column}
 
     def __getitem__(self, name: str) -> pd.Series:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from marglik.errors import InputError, unknown
+from marglik.models.coding import row_labels
 from marglik.models.columns import Table, Values
 from marglik.models.custom import Declaration, Layout, Parameter, bounded
 from marglik.models.expressions import Expression, Functions
@@ -118,11 +119,11 @@ class NonlinearModel(Latent):
         frame = self._frame(table, self.columns, self._response)
         #: The positions, in the table, of the rows that are used.
         self.rows, self.notes, self.table_rows = frame.rows, frame.notes, len(table)
-        self.row_labels = labels_of(data, len(table))[self.rows]
+        self.row_labels = row_labels(data, table)[self.rows]
         self.response_name, self.y = self._response.label, frame.numbers(self._response)
         self._data = _by_name(frame)
         read = {n: table[n].array for n in [*self._response.columns(table.names), *self.columns]}
-        self.arguments["data"] = pd.DataFrame(read, labels_of(data, len(table)), copy=True)
+        self.arguments["data"] = pd.DataFrame(read, row_labels(data, table), copy=True)
         if self.has_sigma:
             declared["sigma"] = Parameter(lower=0, start=1.0)
         if len(self.y) < len(declared):
@@ -212,7 +213,7 @@ class NonlinearModel(Latent):
                 for level in pd.unique(np.asarray(new)).tolist():
                     if level not in old.categories:
                         raise unknown(f"level of {name}", level, map(str, old.categories))
-        return (columns, len(frame.rows)), labels_of(data, len(table)), frame.rows
+        return (columns, len(frame.rows)), row_labels(data, table), frame.rows
 
     def log_density(self, values: Mapping[str, Any]) -> Any:
         mean, variance = self.moments(values)
@@ -237,11 +238,6 @@ class NonlinearModel(Latent):
     def __repr__(self) -> str:
         summary = f"NonlinearModel({self.formula!r}, variance {self.variance}, {len(self.y)} rows)"
         return "\n".join([summary, *self.notes])
-
-
-def labels_of(data: Any, count: int) -> pd.Index:
-    """A pandas frame's index, or else the rows' positions."""
-    return data.index if isinstance(data, pd.DataFrame) else pd.RangeIndex(count)
 
 
 def _declared(start: Mapping[str, Declaration | float]) -> dict[str, Parameter]:
