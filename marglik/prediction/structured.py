@@ -1,6 +1,6 @@
 """Predictions and simulations from a formula model on the general engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -75,10 +75,8 @@ class LatentSource:
                 return _FromFit(job, self.uncertainty).columns(rows, runner.generator())
             size = max(2 * _CELLS // max(len(self.points), _OF_DRAWS), 1)
             blocks = [rows.take(part) for part in spans(len(rows.rows), size)]
-            task, generators = (
-                partial(job.of_draws, self.points),
-                [runner.generator() for _ in blocks],
-            )
+            task = partial(job.of_draws, self.points)
+            generators = [runner.generator() for _ in blocks]
             work = len(self.points) * (2e5 * len(blocks) + 30.0 * len(rows.rows))
             return _stacked(list(runner.map(task, blocks, generators, work=work)))
 
@@ -110,6 +108,16 @@ def _simulated(
     return np.array(
         [latent.simulated(values[i % len(values)], rng, rows, held) for i in range(count)]
     )
+
+
+def has_new_levels(terms: Iterable[RandomTerm]) -> bool:
+    """Whether any row is in a level that the data do not have."""
+    return any((term.grouping.codes >= len(term.grouping)).any() for term in terms)
+
+
+def _program(values: Any, count: int) -> Program:
+    """Of a traced quantity, with an entry for each of ``count`` rows."""
+    return Program(entries_of(traced(values + np.zeros(count))))
 
 
 def _stacked(parts: list[dict[str, Floats]]) -> dict[str, Floats]:
@@ -221,8 +229,9 @@ class _Job:
         request, repeats = self.request, -(-_OF_DRAWS // len(points))
         links, standard = np.zeros((len(points), len(rows.rows))), _scattered(repeats, rng)
         drawn = np.zeros((len(points), repeats * bool(request.counted), len(rows.rows)))
-        is_known = all((t.grouping.codes < len(t.grouping)).all() for t in rows.terms)
-        is_settled = not request.has_noise and (is_known or not self.has_new_effects)
+        is_settled = not (
+            request.has_noise or (self.has_new_effects and has_new_levels(rows.terms))
+        )
         for i, values in enumerate(map(self.latent.values_at, points)):
             links[i] = (
                 self.marginal(values, rows) if self.averages else self.given(values, rows).etas[0]
@@ -255,12 +264,13 @@ class _FromFit:
             variance = self._variance(self._marginal_slopes(rows))
             return estimate | self._normal(rows, values, link, variance, np.inf)
         given = job.given(job.latent.unpacked(functions.point(job.latent.size))[0], rows)
-        program = Program(entries_of(traced(given.etas[0] + np.zeros(len(link)))))
+        program = _program(given.etas[0], len(link))
         variance = self._variance(program.jacobian(point)[1])
-        is_new = any((t.grouping.codes >= len(t.grouping)).any() for t in rows.terms)
         has_random_noise = request.has_noise and bool(job.latent.dispersion.effects)
-        if has_random_noise or (job.is_mixture and job.has_new_effects and is_new):
-            logs = Program(entries_of(traced(given.log_dispersion + np.zeros(len(link)))))
+        if has_random_noise or (
+            job.is_mixture and job.has_new_effects and has_new_levels(rows.terms)
+        ):
+            logs = _program(given.log_dispersion, len(link))
             errors = np.sqrt([variance, self._variance(logs.jacobian(point)[1])])
             blocks = spans(len(link), _CELLS // _OF_FIT)
             parts = [self._drawn(rows.take(at), values, errors[:, at], rng) for at in blocks]
@@ -278,10 +288,9 @@ class _FromFit:
         """That of the error in what has this Jacobian, from the uncertainties that count."""
         estimate, counted, latent = self.estimate, self.job.request.counted, self.job.latent
         if "random" not in counted:
-            effects = latent.places({effects.u for effects in latent.effects})
-            jacobian = jacobian @ sparse.diags_array(
-                ~np.isin(np.arange(latent.size), effects) * 1.0
-            )
+            kept = np.ones(latent.size)
+            kept[latent.places({effects.u for effects in latent.effects})] = 0.0
+            jacobian = jacobian @ sparse.diags_array(kept)
         usual = estimate.variances(jacobian, "dispersions")
         own = usual if "fixed" in counted else conditional_variances(estimate, jacobian)
         if "variances" in counted and estimate.spread is not None:
@@ -310,10 +319,8 @@ class _FromFit:
         self, rows: Model, values: Values, link: Floats, variance: Floats, df: Any
     ) -> dict[str, Floats]:
         is_lost = np.isnan(variance)  # As under separation.
-        future, request = (
-            self._future(rows, values, link, np.nan_to_num(variance)),
-            self.job.request,
-        )
+        request = self.job.request
+        future = self._future(rows, values, link, np.nan_to_num(variance))
         found = request.limits(future, rows, np.broadcast_to(df, len(link)), rows.family.is_normal)
         return {name: np.where(is_lost, np.nan, column) for name, column in found.items()}
 

@@ -24,6 +24,7 @@ from marglik.numerics.tracing.programs import Program
 from marglik.numerics.tracing.terms import entries_of
 from marglik.prediction.from_draws import mean_error, summarised
 from marglik.prediction.request import Request
+from marglik.prediction.structured import has_new_levels
 
 _CELLS = 2**21
 _STEP = 1e-5
@@ -62,9 +63,7 @@ class Outlook(ABC):
 
     @property
     def has_new_effects(self) -> bool:
-        return self.request.kind.name == "conditional" and any(
-            (term.grouping.codes >= len(term.grouping)).any() for term in self.rows.random
-        )
+        return self.request.kind.name == "conditional" and has_new_levels(self.rows.random)
 
     def predictors(self, values: Values, *standard: Any) -> Any:
         """(row, predictor), plain or traced; unknown effects are at their means."""

@@ -22,7 +22,10 @@ _MAX_COMPONENTS = 16
 _SHARP_SCALE = 0.05
 # Nanoseconds, by counts, for the search of tails by differences; and for growing a mixture.
 _TAIL_WORK, _MIXTURE_WORK = 3e8, 5e9
-_DEAR, _MAX_SCALES = 1e5, 12
+# Nanoseconds, by counts, above which one evaluation is dear.
+_DEAR = 1e5
+# Tails are sought along at most this many scale parameters.
+_MAX_SCALES = 12
 
 
 @dataclass(frozen=True, eq=False)

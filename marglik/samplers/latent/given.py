@@ -67,17 +67,16 @@ def at_values(
     """By Newton's method: a point with these values, and the coordinates that they depend on."""
     point, places, wanted = start.copy(), list(given), np.array(list(given.values()))
     is_warped = warped(model)
-    point[is_warped] = np.where(np.isfinite(model.layout.upper), point.clip(-3, 3), point)[
-        is_warped
-    ]
+    is_capped = is_warped & np.isfinite(model.layout.upper)
+    point[is_capped] = point[is_capped].clip(-3, 3)
     values, slopes = _linearised(model, point, places)
     held = np.unique(np.concatenate([np.arange(0), *(row.indices for row in slopes)]))
-    sizes, reach = (
-        np.where(wanted, np.abs(wanted), np.abs(values)),
-        np.where(is_warped[held], 1, np.inf),
-    )
+    if not given:
+        return point, held
+    sizes = np.where(wanted, np.abs(wanted), np.abs(values))
+    reach = np.where(is_warped[held], 1, np.inf)
     # A value on its bound is approached until it is as near as rounding allows.
-    for _ in range(100 if given and np.isfinite(wanted).all() else 0):
+    for _ in range(100 if np.isfinite(wanted).all() else 0):
         if (np.abs(values - wanted) <= np.where(wanted, 1e-9, np.exp(-EDGE)) * sizes).all():
             return point, held
         matrix = np.vstack([row[:, held].toarray() for row in slopes])
@@ -86,8 +85,6 @@ def at_values(
         step = np.linalg.lstsq(matrix / rates[:, None], gaps / rates)[0]
         point[held] += np.clip(step, -reach, reach)
         values, slopes = _linearised(model, point, places)
-    if not given:
-        return point, held
     worst = np.nan_to_num(np.abs(values - wanted) / sizes, nan=np.inf).argmax()
     name = next(entry for entry, place in entry_places(model).items() if place == places[worst])
     raise InputError(f"theta gives {name} the value {wanted[worst]:g}, which it cannot have.")

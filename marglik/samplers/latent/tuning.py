@@ -16,8 +16,11 @@ from marglik.samplers.runner import Runner
 _WINDOW, _WANTED_ACCEPTANCE, _LEAST_STEP = 20, 0.82, 0.01
 # Independent proposals that are accepted less often than this are refitted; or get help.
 _REFIT, _GUIDE = 0.6, 0.2
-_WATCHED, _MAX_SWEEPS, _NODES = 400, 6, (25, 41, 65, 101, 161)
-_INDEPENDENT, _GUIDED, _EFFECTS = (f"{k}acceptance_rate" for k in ("parameters_", "guided_", ""))
+# About how many of the effects are watched for slow mixing.
+_WATCHED = 400
+_MAX_SWEEPS, _NODES = 6, (25, 41, 65, 101, 161)
+_INDEPENDENT, _GUIDED = "parameters_acceptance_rate", "guided_acceptance_rate"
+_EFFECTS = "acceptance_rate"
 
 
 class _Trial:
