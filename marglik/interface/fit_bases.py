@@ -2,20 +2,32 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import cached_property, wraps
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from marglik.errors import InputError
+from marglik.errors import InputError, warn_of
 from marglik.interface.fit_profile import Profile
 from marglik.interface.fit_tables import wald_test
 from marglik.interface.report import Report, jsonable
 from marglik.models.model import Model
 from marglik.numerics.arrays import Floats
+
+
+def warned[**P, F](fitter: Callable[P, F]) -> Callable[P, F]:
+    """The same call, which also issues the ``warnings`` of the fit that it returns."""
+
+    @wraps(fitter)
+    def call(*args: P.args, **options: P.kwargs) -> F:
+        result = fitter(*args, **options)
+        warn_of(cast(Any, result).warnings)
+        return result
+
+    return call
 
 
 class Maximised(Report):

@@ -13,7 +13,7 @@ from numpy.random import Generator
 
 from marglik.checks.laplace import joint_score_test
 from marglik.errors import InputError, unknown
-from marglik.interface.fit_bases import Profiled
+from marglik.interface.fit_bases import Profiled, warned
 from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.fit_summary import number
 from marglik.interface.report import VERSION, Section, jsonable, warning_lines
@@ -173,6 +173,7 @@ class LatentFit(Profiled):
         exact = ("Laplace's method is exact for this model.",) * (self.integration == "exact")
         return LaplaceCheck(table, test.p_value, count, failures, exact, runner.seed)
 
+    @warned
     def refit(self, data: Any) -> "LatentFit":
         """The fit of the model with some data replaced, as by a dict that its simulator returns."""
         model = self.model.with_data(data)

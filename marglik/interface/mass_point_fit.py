@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from marglik.errors import EstimationError, InputError, unknown
 from marglik.interface import fit_tables
-from marglik.interface.fit_bases import FormulaFit
+from marglik.interface.fit_bases import FormulaFit, warned
 from marglik.interface.fit_profile import normal_quantile
 from marglik.interface.fit_results import Fit
 from marglik.interface.fit_summary import number
@@ -182,6 +182,7 @@ class MassPointFit(FormulaFit, Predicting):
         index = pd.MultiIndex.from_product(axes, names=["level", "term"])
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
 
+    @warned
     def refit(self, y: ArrayLike) -> Self:
         """The same fit to another response, given as in ``Model.with_response``."""
         return self.of(self.model.with_response(y), Settings("ml"))

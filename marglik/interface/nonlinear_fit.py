@@ -15,6 +15,7 @@ from scipy import sparse, special
 
 from marglik.errors import InputError, unknown
 from marglik.interface import nonlinear_plots
+from marglik.interface.fit_bases import warned
 from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.fit_summary import number
 from marglik.interface.latent_fit import LatentFit
@@ -122,9 +123,8 @@ class NonlinearFit(LatentFit):
         with calculating(self.model):
             columns = nonlinear.influence(self._surface, self.estimate.state.point)
             if self.method == "reml":
-                columns["generalized_leverage"] = self._by_ml.influence()[
-                    "generalized_leverage"
-                ].to_numpy()
+                by_ml = self._by_ml.influence()
+                columns["generalized_leverage"] = by_ml["generalized_leverage"].to_numpy()
         return pd.DataFrame(columns, self.model.row_labels)
 
     def predict(
@@ -176,8 +176,9 @@ class NonlinearFit(LatentFit):
         with Runner(seed, workers, executor) as runner:
             return mean + sd * runner.generator().standard_normal((count, len(mean)))
 
+    @warned
     def refit(self, y: ArrayLike) -> "NonlinearFit":
-        """The same fit of another response, such as a row of what ``simulate`` returns."""
+        """The same fit to another response, such as a row of what ``simulate`` returns."""
         return _fitted(self.model.with_response(y), self.method, self.estimate.state.point)
 
     def profile(self, name: str) -> Profile:

@@ -17,6 +17,7 @@ from marglik.checks import residuals
 from marglik.checks.laplace import score_test
 from marglik.errors import EstimationError, InputError, ReliabilityWarning, unknown, warn_of
 from marglik.interface.checking import Checking
+from marglik.interface.fit_bases import warned
 from marglik.interface.parameter_samples import Bootstrap, ParameterDraws, ParameterSample
 from marglik.interface.predicting import Chosen, simulation_plan
 from marglik.interface.simulated_tests import BootstrapTest, LaplaceCheck
@@ -58,12 +59,11 @@ class Resampling(Checking):
     @abstractmethod
     def _by_ml(self) -> Self: ...
 
+    @warned
     def refit(self, y: ArrayLike) -> Self:
         """The same fit to another response, given as in ``Model.with_response``."""
         model = self.model.with_response(y)
-        result = type(self)(model, estimation.estimate(model, self.estimate.settings))
-        warn_of(result.warnings)
-        return result
+        return type(self)(model, estimation.estimate(model, self.estimate.settings))
 
     def bootstrap(
         self,

@@ -13,9 +13,9 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from marglik.errors import InputError, unknown, warn_of
+from marglik.errors import InputError, unknown
 from marglik.interface import fit_tables, structured_summary
-from marglik.interface.fit_bases import FormulaFit
+from marglik.interface.fit_bases import FormulaFit, warned
 from marglik.interface.fit_profile import Profile, normal_quantile
 from marglik.interface.latent_fit import LatentFit
 from marglik.interface.predicting import Predicting
@@ -239,11 +239,10 @@ class StructuredFit(LatentFit, FormulaFit, Predicting):
 
     sandwich = bootstrap = draw_parameters = check_overdispersion = _unavailable
 
+    @warned
     def refit(self, y: ArrayLike) -> Self:
         """The same fit to another response, given as in ``Model.with_response``."""
-        result = self.of(self.model.with_response(y), self._settings)
-        warn_of(result.warnings)
-        return result
+        return self.of(self.model.with_response(y), self._settings)
 
     def redone(self, settings: Settings) -> Self:
         """The fit of the same model by another criterion."""

@@ -188,3 +188,12 @@ def test_refusals():
     ]:
         with pytest.raises(ml.InputError, match=message):
             call()
+
+
+def test_a_refit_warns_as_a_fit_does():
+    rows = np.arange(60)
+    data = {"y": rows % 7 < 3, "x": rows % 5 - 1.5, "g": rows // 10}
+    model = ml.Model("y ~ x + (1 | g)", data, "binomial", random_distribution="mass_points(1)")
+    fit = ml.fit(model)
+    with pytest.warns(ml.ReliabilityWarning, match="separate"):
+        fit.refit(1.0 * (data["x"] > 0))

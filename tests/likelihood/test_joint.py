@@ -170,6 +170,15 @@ def test_parameters_that_the_data_cannot_tell_apart_are_reported():
         assert ml.fit(model).parameters["se"].isna().all()
 
 
+def test_a_refit_warns_as_a_fit_does():
+    def h(level, y):
+        return logpdf.poisson(y, level).sum()
+
+    fit = ml.fit(ml.LatentModel(h, {"level": None}, {"y": np.arange(3)}))
+    with pytest.warns(ml.ReliabilityWarning, match="keeps rising along level"):
+        fit.refit({"y": np.zeros(3)})
+
+
 def test_bad_models_are_refused_by_name():
     with pytest.raises(ml.InputError, match="Did you mean 'u'"):
         one_way_model("dyestuff", "U")

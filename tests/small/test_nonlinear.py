@@ -150,7 +150,11 @@ def test_the_command_line(capsys):
 def test_parameters_that_only_enter_as_a_product_get_no_errors():
     model = ml.NonlinearModel("cal ~ a * b * time", DATA, {"a": 1, "b": 1})
     with pytest.warns(ml.ReliabilityWarning, match="cannot tell some parameters apart"):
-        assert ml.fit(model).se.isna().all()
+        fit = ml.fit(model)
+    assert fit.se.isna().all()
+    with pytest.warns(ml.ReliabilityWarning, match="cannot tell some parameters apart") as caught:
+        fit.refit(y=2 * DATA["cal"])
+    assert caught[0].filename == __file__
     with pytest.raises(ml.InputError, match="cannot tell"):
         ml.fit(model, "reml")
 
