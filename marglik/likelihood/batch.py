@@ -99,10 +99,8 @@ class Batch:
         family, (_, trials, weights, _) = model.family, model.response
         if self.rotation is not None:
             rotated, leftover = self.rotation(y - model.design.offset)
-            ones, constant = (
-                np.ones((count, 1, self.rows)),
-                np.full(count, self.h.conditional.constant),
-            )
+            ones = np.ones((count, 1, self.rows))
+            constant = np.full(count, self.h.conditional.constant)
             return Responses(
                 rotated[:, None], ones, ones, np.zeros((count, 3, 0)), constant, leftover
             )
@@ -156,10 +154,8 @@ class _Evaluation:
 
     def terms(self, eta: Floats) -> Floats:
         """The fields of ``RowTerms``, summed over each data row's slots."""
-        family, (y, trials, weights) = (
-            self.h.model.family,
-            (self.data.y, self.data.trials, self.data.weights),
-        )
+        family = self.h.model.family
+        y, trials, weights = self.data.y, self.data.trials, self.data.weights
         slots, out = y.shape[1], np.empty((8 if family.dispersion else 5, y.size))
         given = (eta, self.logs) if slots == 1 else (np.tile(eta, slots), np.tile(self.logs, slots))
         eta, logs, y, trials, weights = (column.ravel() for column in (*given, y, trials, weights))

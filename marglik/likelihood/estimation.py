@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from marglik.errors import EstimationError, InputError, unknown
-from marglik.likelihood.adjusted import AdjustedProfile, leverages
+from marglik.likelihood.adjusted import leverages
 from marglik.likelihood.charts import Freedom
 from marglik.likelihood.corrections import DivergenceError
 from marglik.likelihood.hlikelihood import HLikelihood, spans
@@ -19,6 +19,7 @@ from marglik.likelihood.integration import (
     Integration,
     check_integration,
     is_exact,
+    laplace_criterion,
     marginal_of,
     refine,
 )
@@ -69,6 +70,8 @@ class Settings:
                 "integration must be 'auto', 'laplace', 'laplace2' or a number of nodes, 1 or "
                 f"more, not {nodes!r}."
             )
+        if is_count:  # A NumPy integer is no int, and the rules are told apart by their type.
+            object.__setattr__(self, "integration", int(nodes))
 
 
 def default_method(model: Model) -> Method:
@@ -194,7 +197,7 @@ def _first_order(h: HLikelihood, settings: Settings, limits: dict[str, float]) -
         start, freedom = near.parameters, freedom._replace(coef=separation.estimable)
         limits |= separation.limits
         near = near.as_start()
-    criterion = AdjustedProfile(h, restricted or (is_exact(h) and not limits), restricted)
+    criterion = laplace_criterion(h, restricted, bool(limits))
     found = search(criterion, freedom, start, near)
     for other_start in further_starts(h, start, found.parameters):
         with suppress(np.linalg.LinAlgError):

@@ -38,6 +38,11 @@ def is_exact(h: HLikelihood) -> bool:
     return h.conditional.quadratic or not h.terms
 
 
+def laplace_criterion(h: HLikelihood, restricted: bool, is_separated: bool) -> AdjustedProfile:
+    """The first-order criterion. An exact one finds β for itself, unless some of β runs off."""
+    return AdjustedProfile(h, restricted or (is_exact(h) and not is_separated), restricted)
+
+
 def check_integration(h: HLikelihood, integration: Integration) -> None:
     """Refuse, before any fitting, a rule that the model's structure or size rules out."""
     if is_exact(h) or integration in ("auto", "laplace", 1):

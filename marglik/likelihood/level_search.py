@@ -11,10 +11,11 @@ from marglik.likelihood.joint.estimate import (
     calculating,
     criterion_of,
     first_state,
+    outer_search,
     warped,
 )
 from marglik.likelihood.joint.search import Search, Summit
-from marglik.likelihood.levels import CLOSE, FlatQuadrature, LevelQuadrature
+from marglik.likelihood.levels import CLOSE, MAX_LEVEL_POINTS, FlatQuadrature, LevelQuadrature
 from marglik.likelihood.nested_levels import NestedQuadrature
 from marglik.models.effects import StudentEffects
 from marglik.models.structured.formula_latent import FormulaLatent
@@ -53,16 +54,13 @@ def estimate_by_levels(
                 "the cox family or missing_odds. Use integration='auto' or 'laplace'."
             )
         rough = criterion_of(restricted)
-        climber, first = (
-            Search(rough, rough.outer, warped(latent)),
-            first_state(restricted, rough, None),
-        )
+        climber, first = outer_search(latent, rough), first_state(restricted, rough, None)
         point = climber.climb(first, tolerance=1e-3, most_steps=_ROUGH_STEPS).state.point
         own = latent.point_of(latent.layout.start)
         point = np.where(warped(latent), point.clip(own - _NEAR, own + _NEAR), point)
         while True:
             rules = _enough(rules, point)
-            search = Search(rules[0], rules[0].outer, warped(latent))
+            search = outer_search(latent, rules[0])
             summit = search.settle(rules[0](point))
             if restricted.random != latent.random:
                 search, summit = _restricted(latent, search, summit)
@@ -95,7 +93,8 @@ def _affordable(latent: FormulaLatent, levels: Levels, nodes: int | None) -> lis
         (FlatQuadrature if is_flat else NestedQuadrature)(latent, levels, count)
         for count in ([nodes] if nodes else LADDER)
     )
-    return [rule for rule in rules if rule.points <= min(MAX_WORK / len(latent.model.rows), 5000)]
+    most = min(MAX_WORK / len(latent.model.rows), MAX_LEVEL_POINTS)
+    return [rule for rule in rules if rule.points <= most]
 
 
 def _enough(rules: list[LevelQuadrature], point: Floats) -> list[LevelQuadrature]:
@@ -158,13 +157,9 @@ def integration_doubts(estimate: JointEstimate) -> list[str]:
         return []
     done = rule.levels.first[0] if isinstance(rule, LevelQuadrature) else -1
     for effects in filter(is_awkward, latent.effects):
-        rows, is_of_scale = (
-            np.bincount(effects.term.grouping.codes),
-            effects.term.role.startswith("log_sd"),
-        )
-        if latent.spans[effects.u].start != done and (
-            is_of_scale or np.median(rows) < _ENOUGH_ROWS
-        ):
+        is_thin = np.median(np.bincount(effects.term.grouping.codes)) < _ENOUGH_ROWS
+        is_of_scale = effects.term.role.startswith("log_sd")
+        if latent.spans[effects.u].start != done and (is_of_scale or is_thin):
             kind = (
                 "Student-t effects"
                 if isinstance(effects.term.distribution, StudentEffects)

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import logsumexp
 
-from marglik.likelihood.joint.laplace import TIGHT, Laplace, State, find_peak
+from marglik.likelihood.joint.laplace import TIGHT, Laplace, State, adjoint_of, find_peak
 from marglik.models.latent import Latent
 from marglik.models.structured.levels import Levels
 from marglik.numerics.arrays import Floats
@@ -30,6 +30,8 @@ WIDEST_SD = 1.5
 NEGLIGIBLE = 1e-14
 # A rule is enough if the next changes the log likelihood by less.
 CLOSE = 2e-4
+#: The most evaluations of h that one level may take.
+MAX_LEVEL_POINTS = 5000
 
 
 class LevelQuadrature(Laplace, ABC):
@@ -63,8 +65,7 @@ class LevelQuadrature(Laplace, ABC):
         state = self.integrate(point)
         assert state.factor is not None
         # The nodes move with the mode. Where effects are sharply known, that small part counts.
-        adjoint = np.zeros((1, len(point)))
-        adjoint[:, self.inner] = state.factor.solve(state.gradient[None, self.inner])
+        adjoint = adjoint_of(state.factor, self.inner, state.gradient)
         state = replace(state, gradient=state.gradient + self.joint.bend(state.point, adjoint)[0])
         if self.tilt is None:
             return state

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import logsumexp
 
-from marglik.likelihood.joint.laplace import Peak, State, find_peak
+from marglik.likelihood.joint.laplace import Peak, State, adjoint_of, find_peak
 from marglik.likelihood.levels import NEGLIGIBLE, WIDEST_SD, LevelQuadrature
 from marglik.models.latent import Latent
 from marglik.models.structured.levels import Levels
@@ -70,11 +70,9 @@ class NestedQuadrature(LevelQuadrature):
         (whole,), (slope,) = self.joint.slopes(point[None])
         (part,), (own,) = weighted.slopes(centre.point[None])
         used = np.flatnonzero(shares.max(axis=1) > NEGLIGIBLE)
-        mean = (np.sum([self._gradient(peaks[k], shares[k]) for k in used.tolist()], 0) - own)[
-            :size
-        ]
+        mean = np.sum([self._gradient(peaks[k], shares[k]) for k in used.tolist()], 0) - own
         value = float(whole - part + totals.sum()) + 0.5 * len(self.levels.others) * LOG_2PI
-        return State(point, value, slope + mean, errors)  # type: ignore[arg-type]
+        return State(point, value, slope + mean[:size], errors)  # type: ignore[arg-type]
 
     def drift(self, state: State, directions: Floats) -> Floats:
         moved = directions.copy()
@@ -104,9 +102,7 @@ class NestedQuadrature(LevelQuadrature):
         slope = slope - 0.5 * self._block.determinant_slope(point, factor)
         if self.is_normal:
             return slope
-        adjoint = np.zeros((1, len(point)))
-        adjoint[:, others] = factor.solve(slope[None, others])
-        return slope + weighted.bend(peak.point, adjoint)[0]
+        return slope + weighted.bend(peak.point, adjoint_of(factor, others, slope))[0]
 
     def _centre(self, point: Floats) -> tuple[Peak, _Errors]:
         """Newton's method in every level's first effect at once."""

@@ -67,11 +67,8 @@ class Refitter:
 
     def __init__(self, model: Model, settings: Settings, start: Floats) -> None:
         self.model, self.settings, self._batch = model, settings, None
-        self.size, self.cost, self._length = (
-            max(20_000 // len(model.rows) // 10, 1),
-            2e4,
-            len(start),
-        )
+        self.size, self.cost = max(_CELLS // len(model.rows) // 10, 1), 2e4
+        self._length = len(start)
         if settings.overdispersion is not None:
             return
         h, restricted = HLikelihood(model), settings.method == "reml"
@@ -117,10 +114,8 @@ class Refitter:
                 refits.failures[i] = str(error)
                 refits.parameters[i] = refits.loglik[i] = np.nan
                 continue
-            refits.parameters[i], refits.loglik[i] = (
-                found.final.parameters,
-                found.maximum.evaluation.value,
-            )
+            refits.parameters[i] = found.final.parameters
+            refits.loglik[i] = found.maximum.evaluation.value
             if found.limits:
                 refits.limits[i] = found.limits
         return refits

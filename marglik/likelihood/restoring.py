@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marglik.likelihood.adjusted import AdjustedProfile, Criterion
+from marglik.likelihood.adjusted import Criterion
 from marglik.likelihood.charts import Freedom, principal_axes
 from marglik.likelihood.corrections import PoissonGamma, Restricted, SecondOrder
 from marglik.likelihood.estimation import Estimate, Settings, computing
 from marglik.likelihood.hlikelihood import HLikelihood
 from marglik.likelihood.infinite import find_separation
-from marglik.likelihood.integration import describe, is_exact, marginal_of
+from marglik.likelihood.integration import describe, is_exact, laplace_criterion, marginal_of
 from marglik.likelihood.mode import find_mode
 from marglik.likelihood.overdispersion import h_likelihood_of
 from marglik.likelihood.quadrature import Quadrature
@@ -84,10 +84,8 @@ def restored(model: Model, settings: Settings, found: Found) -> Estimate:
             freedom = freedom._replace(coef=find_separation(h, mode, restricted).estimable)
         final = maximum = Maximum(criterion, freedom, criterion(vector, None), found.converged)
         if found.marginal_coef is not None:
-            marginal, only_coef = (
-                marginal_of(criterion),
-                freedom._replace(roots=False, spread=False),
-            )
+            marginal = marginal_of(criterion)
+            only_coef = freedom._replace(roots=False, spread=False)
             evaluation = marginal(_vector(h, found, found.marginal_coef), maximum.mode)
             final = Maximum(marginal, only_coef, evaluation, found.converged)
     return Estimate(settings, maximum, final, found.limits, found.notes)
@@ -110,7 +108,7 @@ def _vector(h: HLikelihood, found: Found, coef: dict[str, float]) -> Floats:
 
 def _criterion(h: HLikelihood, found: Found, restricted: bool) -> Criterion:
     if is_exact(h) or found.integration == "laplace":
-        return AdjustedProfile(h, restricted or (is_exact(h) and not found.limits), restricted)
+        return laplace_criterion(h, restricted, bool(found.limits))
     marginal: Criterion
     if isinstance(found.integration, int):
         marginal = Quadrature(h, found.integration)

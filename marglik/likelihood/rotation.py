@@ -22,10 +22,9 @@ class Rotation:
 
         self._scales = np.sqrt(weights)
         columns = (np.vstack([x, z]) * self._scales).T
-        cells = np.unique(np.vstack([index, np.zeros(len(weights))]), axis=1, return_inverse=True)[
-            1
-        ]
-        order, sizes = np.argsort(cells.ravel(), kind="stable"), np.bincount(cells.ravel())
+        levels = np.vstack([index, np.zeros(len(weights))])  # With no effects, one cell.
+        cells = np.unique(levels, axis=1, return_inverse=True)[1].ravel()
+        order, sizes = np.argsort(cells, kind="stable"), np.bincount(cells)
         starts, values, members, lengths = np.cumsum(sizes) - sizes, [], [], []
         for size in np.unique(sizes):
             rows = order[starts[sizes == size][:, None] + np.arange(size)]

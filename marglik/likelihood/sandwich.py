@@ -88,7 +88,6 @@ def _clusters(h: HLikelihood) -> Integers:
     links = (index[1:].ravel(), index[:-1].ravel())
     graph = coo_array((np.ones(len(links[0])), links), shape=(size, size))
     clusters = np.empty(h.conditional.data_rows, np.int64)
-    clusters[h.conditional.source] = csgraph.connected_components(graph, directed=False)[1][
-        index[0]
-    ]
+    _, of_effects = csgraph.connected_components(graph, directed=False)
+    clusters[h.conditional.source] = of_effects[index[0]]
     return clusters

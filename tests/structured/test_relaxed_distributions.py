@@ -269,3 +269,9 @@ def test_command_line_and_saving(capsys, tmp_path):
     assert main(["fit", "sleepstudy", formula, *given, "--output", path, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["loglik"] == pytest.approx(expected.loglik)
     pd.testing.assert_frame_equal(ml.load(path).parameters, expected.parameters, rtol=1e-2)
+
+
+def test_the_number_of_nodes_may_be_a_numpy_integer():
+    data = ml.datasets.load("sleepstudy")
+    model = ml.Model("reaction ~ days + (1 | subject)", data, random_distribution="student_t(4)")
+    assert ml.fit(model, "ml", integration=np.int64(21)).integration == 21

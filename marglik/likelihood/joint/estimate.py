@@ -184,6 +184,11 @@ def warped(model: Latent) -> Flags:
     return np.isfinite(model.layout.lower) | np.isfinite(model.layout.upper)
 
 
+def outer_search(model: Latent, criterion: Laplace) -> Search:
+    """The search over all of the criterion's outer coordinates."""
+    return Search(criterion, criterion.outer, warped(model))
+
+
 def criterion_of(model: Latent, integration: str = "laplace") -> Laplace:
     """The model's adjusted profile."""
     if (kind := CRITERIA.get("laplace" if integration == "auto" else integration)) is None:
@@ -200,7 +205,7 @@ def estimate_joint(
         criterion = criterion_of(model, integration)
         if isinstance(criterion, SecondOrder) and start is None:
             start = estimate_joint(model, "laplace").state.point
-        search = Search(criterion, criterion.outer, warped(model))
+        search = outer_search(model, criterion)
         summit = search.settle(first_state(model, criterion, start))
     if isinstance(criterion, SecondOrder) and not summit.converged:
         raise EstimationError("The second-order criterion diverges. Use integration='laplace'.")

@@ -25,6 +25,18 @@ class Peak:
     factor: Factor
 
 
+def rounding_of(value: float) -> float:
+    """The rounding error of a log density of this size."""
+    return 1e-13 * (1 + abs(value))
+
+
+def adjoint_of(factor: Factor, chosen: Integers, gradient: Floats) -> Floats:
+    """D⁻¹ times the gradient's ``chosen`` part, as a batch of one over all coordinates."""
+    adjoint = np.zeros((1, len(gradient)))
+    adjoint[:, chosen] = factor.solve(gradient[None, chosen])
+    return adjoint
+
+
 def find_peak(joint: Joint, block: Block, point: Floats, tolerance: float = TIGHT) -> Peak:
     """Newton's method from ``point``; ``LinAlgError`` if there is no maximum to be found."""
     chosen, here, before = block.chosen, block.expand(point), math.inf
@@ -34,7 +46,7 @@ def find_peak(joint: Joint, block: Block, point: Floats, tolerance: float = TIGH
         factor, ridge = _positive_factor(here)
         step = np.zeros(len(point))
         step[chosen] = factor.solve(here.gradient[None, chosen])[0]
-        promise, rounding = float(step @ here.gradient), 1e-13 * (1 + abs(here.value))
+        promise, rounding = float(step @ here.gradient), rounding_of(here.value)
         stalled = 0.1 * before < promise < 1e3 * rounding
         if not math.isfinite(promise) or (ridge and promise < rounding):
             break
@@ -130,8 +142,7 @@ class Laplace:
             gradient = gradient - 0.5 * self.effects.determinant_slope(point, factor)
         if not self.block.quadratic:
             # The peak moves with the parameters, and the step that was not taken counts too.
-            adjoint = np.zeros((1, len(point)))
-            adjoint[:, self.inner] = peak.factor.solve(gradient[None, self.inner])
+            adjoint = adjoint_of(peak.factor, self.inner, gradient)
             value += float(adjoint[0] @ peak.gradient)
             gradient = gradient + self.joint.bend(point, adjoint)[0]
         return State(point, value, gradient, peak.factor)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse, special
 
 from marglik.errors import InputError
-from marglik.likelihood.joint.estimate import JointEstimate, calculating, warped
+from marglik.likelihood.joint.estimate import JointEstimate, calculating, outer_search, warped
 from marglik.likelihood.joint.laplace import TIGHT, Laplace, State
 from marglik.likelihood.joint.search import Search
 from marglik.likelihood.paths import NOT_CONVERGED, ONLY_LOCAL, Path, Pivot
@@ -206,7 +206,7 @@ def _with_outer(found: JointEstimate, label: str, used: Integers) -> JointEstima
         return found
     other = copy.copy(criterion)  # It keeps what a subclass knows of its model.
     Laplace.__init__(other, criterion.joint, integrated, profiled)
-    search = Search(other, other.outer, warped(model))
+    search = outer_search(model, other)
     state = other(found.state.point)
     # Re-estimating a variance at each value of its own effect leaves a pole at zero.
     if len(random) and not search.climb(state, most_steps=40).converged:

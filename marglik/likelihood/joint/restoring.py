@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from marglik.likelihood.joint.estimate import JointEstimate, calculating, criterion_of, warped
+from marglik.likelihood.joint.estimate import JointEstimate, calculating, criterion_of, outer_search
 from marglik.likelihood.joint.laplace import Laplace
-from marglik.likelihood.joint.search import Search, Summit
-from marglik.likelihood.levels import FlatQuadrature, LevelQuadrature
+from marglik.likelihood.joint.search import Summit
+from marglik.likelihood.levels import MAX_LEVEL_POINTS, FlatQuadrature, LevelQuadrature
 from marglik.likelihood.nested_levels import NestedQuadrature
 from marglik.models.latent import Latent
 from marglik.models.structured.levels import Levels
-
-_MOST_NODES = 5000
 
 
 def summit_of(estimate: JointEstimate) -> dict[str, Any]:
@@ -30,14 +28,14 @@ def restored_joint(
         point, information = summit["point"], summit["information"]
         if (point.shape, information.shape) != ((model.size,), (len(criterion.outer),) * 2):
             raise ValueError("The summit has other coordinates.")
-        search = Search(criterion, criterion.outer, warped(model))
+        search = outer_search(model, criterion)
         return JointEstimate(model, search, Summit(criterion(point), information, converged))
 
 
 def _criterion(model: Any, integration: str | int, summit: dict[str, Any]) -> Laplace:
     if isinstance(integration, str):
         return criterion_of(model, integration)
-    if (levels := Levels.of(model)) is None or integration > _MOST_NODES:
+    if (levels := Levels.of(model)) is None or integration > MAX_LEVEL_POINTS:
         raise ValueError("The model has no such quadrature.")
     rule = (FlatQuadrature if summit["is_flat"] else NestedQuadrature)(model, levels, integration)
     return rule.tilted(*summit["tilt"]) if summit["tilt"] else rule

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from marglik.likelihood.joint.laplace import TIGHT, Laplace, State, outer_axes
+from marglik.likelihood.joint.laplace import TIGHT, Laplace, State, outer_axes, rounding_of
 from marglik.likelihood.optimise import CONVERGED, newton_step, secant_update
 from marglik.numerics.arrays import Flags, Floats, Integers
 
@@ -62,9 +62,8 @@ class Search:
         if guess is not None:
             sizes, turn = np.linalg.eigh(guess * scales * scales[:, None])
             axes = 2e-3 * (turn / np.sqrt(np.clip(np.abs(sizes), 1e-10, 1e6))).T * scales
-            axes /= np.maximum(np.abs(axes[:, self.warped]).max(axis=1, initial=0) / 2e-3, 1)[
-                :, None
-            ]
+            longest = np.abs(axes[:, self.warped]).max(axis=1, initial=0, keepdims=True)
+            axes /= np.maximum(longest / 2e-3, 1)
         directions = np.zeros((len(axes), len(state.point)))
         directions[:, self.free] = axes
         is_quadratic = self.criterion.block is None or self.criterion.block.quadratic
@@ -101,7 +100,7 @@ class Search:
         for _ in range(most_steps):
             gradient = state.gradient[self.free]
             step = self._step(state, information, radius * scales)
-            promise, rounding = float(gradient @ step), _rounding(state)
+            promise, rounding = float(gradient @ step), rounding_of(state.value)
             if promise < tolerance:
                 return Summit(state, information, True)
             found, share = self._line_search(state, step, promise, rounding)
@@ -152,7 +151,7 @@ class Search:
             elif (summit := self.climb(state, information, 10 * CONVERGED)).state is state:
                 step = self._step(state, information, 1e3 * scales)
                 last = self.at(state, step) if step.any() and summit.converged else None
-                least = state.value - _rounding(state) - self.criterion.slack
+                least = state.value - rounding_of(state.value) - self.criterion.slack
                 is_better = last is not None and last.value > least
                 return Summit(last if last and is_better else state, information, summit.converged)
         return replace(summit, converged=False)
@@ -187,17 +186,14 @@ class Search:
         ]
         sizes, turn = np.linalg.eigh(information * (kept := scales * ~flat) * kept[:, None])
         ways += [side * axis for axis in (turn.T * scales)[sizes < -1e-6] for side in (1, -1)]
+        higher = state.value + 1e-5 + 100 * rounding_of(state.value) + self.criterion.slack
         for step in ways:
             near: State | None = state
             for _ in range(20):
                 if near is None or (near := self.at(near, step)) is None:
                     break
-                if near.value > state.value + 1e-5 + 100 * _rounding(state) + self.criterion.slack:
+                if near.value > higher:
                     return near
                 if near.value < state.value - 0.5:
                     break
         return None
-
-
-def _rounding(state: State) -> float:
-    return 1e-13 * (1 + abs(state.value))
