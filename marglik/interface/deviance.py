@@ -31,6 +31,7 @@ def dic(model: Model, draws: "xr.DataTree") -> "pd.Series[float]":
         ``mcse``, the Monte Carlo standard error of ``dic``.
     """
     require_model(model)
+    model.require_plain()
     parameters, pointwise = stored_parameters(model, draws), Pointwise(model)
     coef, dispersion, effects, _ = parameters
     means = [each.mean(axis=0, keepdims=True) for each in (coef, dispersion, *effects)]

@@ -78,6 +78,7 @@ class Study:
                 options[role] = options[role].to_numpy()
         self._options: dict[str, Any] = {"family": family, "link": link, **options}
         self._model = Model(formula, self._data, **self._options)
+        self._model.require_plain()
         naming = Naming(self._model)
         values = naming.chosen(parameters, None)
         if not naming.consistent(values).all():

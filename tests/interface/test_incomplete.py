@@ -228,3 +228,15 @@ def test_intervals_for_censored_responses_hold_their_level():
             ((found["lower"] < y[found.index]) & (y[found.index] < found["upper"])).mean()
         )
     assert abs(np.mean(shares) - 0.8) < 3 * stats.sem(shares)
+
+
+def test_dic_does_not_take_censored_rows_as_seen():
+    model = ml.Model(TOBIN, table("incomplete/tobin"), censored=(0, None))
+    with pytest.raises(ml.InputError, match="independent rows"):
+        ml.dic(model, ml.sample(model, seed=1))
+
+
+def test_a_study_does_not_ignore_a_structure():
+    chosen = {"(Intercept)": 1, "age": 0, "quant": 0, "sigma": 1}
+    with pytest.raises(ml.InputError, match="independent rows"):
+        ml.Study(TOBIN, table("incomplete/tobin"), chosen, censored=(0, None))

@@ -197,6 +197,7 @@ def stored(x):
         (lambda x: np.exp(np.array([x[0], x[1]])).sum(), "np.stack"),
         (lambda x: np.log(np.exp(x).sum()), "sum of terms"),
         (lambda x: x**2, "return its sum"),
+        (lambda x: np.exp(x, out=np.zeros(150)).sum(), "out="),
         (lambda x: None, "return statement"),
     ],
 )

@@ -1,6 +1,7 @@
 """Ctrl-C keeps the draws so far, and a checkpoint resumes to those of an unbroken run."""
 
 import _thread
+import signal
 import subprocess
 import sys
 import zipfile
@@ -31,6 +32,14 @@ CASES = {
 @pytest.fixture(autouse=True)
 def _short_pieces(monkeypatch):
     monkeypatch.setattr(chains, "PIECE", 1.0)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_is_heard():
+    """A run that a shell started in the background inherits a handler that ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def interrupt(monkeypatch, after):

@@ -97,7 +97,8 @@ class Traced(NDArrayOperatorsMixin):
         return Traced("map", (self,), shape, _compressed(matrix))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        options.pop("out", None)  # x += y makes a new array.
+        if options.pop("out", inputs)[0] is not inputs[0]:  # x += y makes a new array.
+            raise InputError("out= cannot be traced; assign the result to a name.")
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return _rule(name)(*inputs, **options)
 
