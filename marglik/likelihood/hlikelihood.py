@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from marglik.errors import InputError
 from marglik.likelihood.conditional import Conditional
 from marglik.likelihood.structure import Structure
 from marglik.models.design import Design
@@ -64,11 +63,7 @@ class HLikelihood:
         self, model: Model, conditional: Conditional | None = None, solver: str = "auto"
     ) -> None:
         model.require_plain()
-        if aliased := [model.coef_names[j] for j in model.design.aliased]:
-            raise InputError(
-                f"{', '.join(aliased)} is aliased, and only its prior identifies it. To fit by "
-                "likelihood, build the model without that prior."
-            )
+        model.require_identified()
         self.model, self.terms = model, model.random
         self.conditional = conditional or Conditional(model.family, model.response)
         source, count = self.conditional.source, self.conditional.count

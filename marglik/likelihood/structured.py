@@ -32,11 +32,7 @@ _WEAK, _RHO_STARTS = 0.5, (-1.5, 0.5, 4.0)
 
 def likelihood_of(model: Model, method: str) -> FormulaLatent:
     """The model whose Laplace fit is this criterion, in coordinates that no prior has chosen."""
-    if aliased := [model.coef_names[j] for j in model.design.aliased]:
-        raise InputError(
-            f"{', '.join(aliased)} is aliased, and only its prior identifies it. To fit by "
-            "likelihood, build the model without that prior."
-        )
+    model.require_identified()
     has_priors = model.effect_priors.scales or model.effect_priors.correlations
     latent = (model.with_priors(Priors()) if has_priors else model).as_latent()
     return latent.restricted() if method == "reml" else latent

@@ -154,6 +154,11 @@ def triangular_root(matrix: Floats, weights: Floats, shift: Floats | float = 0.0
     return root
 
 
+def label_parts(label: str) -> list[str]:
+    """A term's variables, whatever their order, spaces and backticks."""
+    return sorted("".join(label.replace("`", "").split()).split(":"))
+
+
 def aliased_note(names: Sequence[str], where: str = "") -> str:
     """The note that names dropped columns."""
     return f"Dropped{where} as aliased with earlier columns: {', '.join(names)}."
@@ -233,10 +238,7 @@ class Design:
     def find(self, name: str) -> list[int]:
         """The columns of a coefficient or of a whole term, whatever its spaces and backticks."""
 
-        def plain(label: str) -> list[str]:
-            return sorted("".join(label.replace("`", "").split()).split(":"))
-
-        for key in (str, plain):
+        for key in (str, label_parts):
             for labels in (self.names, self.terms):
                 if found := [j for j, label in enumerate(labels) if key(label) == key(name)]:
                     return found

@@ -141,6 +141,11 @@ class JointPrior:
             self.dispersion or LogScaleDensity(),
         )
 
+    @property
+    def scaled_entries(self) -> Floats:
+        """For each row of the stacked blocks, 1 if its block is scaled and else 0."""
+        return np.repeat(self.compiled.scaled, np.diff(self.compiled.edges))
+
     def log_density(self, parameters: Floats) -> Floats:
         """The log density at each vector along the last axis."""
         count = math.prod(parameters.shape[:-1])

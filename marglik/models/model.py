@@ -259,6 +259,14 @@ class Model:
         """A copy is made to be changed, so it builds its own ``latent``."""
         return {key: value for key, value in vars(self).items() if key != "latent"}
 
+    def require_identified(self) -> None:
+        """Refuse, on behalf of a fit by likelihood, the aliased columns that a prior has kept."""
+        if aliased := [self.coef_names[j] for j in self.design.aliased]:
+            raise InputError(
+                f"{', '.join(aliased)} is aliased, and only its prior identifies it. To fit by "
+                "likelihood, build the model without that prior."
+            )
+
     def require_plain(self) -> None:
         """Refuse, on behalf of the row-by-row engine, a structure that it would ignore."""
         if self.is_structured:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from marglik.errors import InputError, unknown
-from marglik.models.design import Design
+from marglik.models.design import Design, label_parts
 from marglik.models.families import Family
 from marglik.models.formula import INTERCEPT
 from marglik.models.priors import (
@@ -131,17 +131,14 @@ def _by_key(given: Any) -> list[tuple[str | None, Any]]:
 def find_effects(key: str, terms: Sequence[RandomTerm]) -> tuple[int, list[tuple[str, str]]]:
     """How specific ``"x"``, ``"g"`` or ``"x | g"`` is, and the groups and columns that it names."""
 
-    def plain(label: str) -> list[str]:
-        return sorted("".join(label.replace("`", "").split()).split(":"))
-
     def matching(group: str | None, column: str | None) -> list[tuple[str, str]]:
         column = INTERCEPT if column in ("1", "Intercept") else column
         return [
             (term.group, name)
             for term in terms
             for name, owner in zip(term.names, term.design.terms, strict=True)
-            if (group is None or plain(group) == plain(term.group))
-            and (column is None or plain(column) in (plain(name), plain(owner)))
+            if (group is None or label_parts(group) == label_parts(term.group))
+            and (column is None or label_parts(column) in (label_parts(name), label_parts(owner)))
         ]
 
     key = str(key).strip()

@@ -65,7 +65,7 @@ class Collapsed(Kernel):
     def of(cls, target: Target) -> Self:
         """The kernel of a target that it ``suits``."""
         likelihood, prior = target.likelihood, target.prior
-        scaled = np.repeat(prior.compiled.scaled, np.diff(prior.compiled.edges)) > 0
+        scaled = prior.scaled_entries > 0
         response = likelihood.model.response
         unit = float(np.std(response.y) * np.sqrt(response.weights.mean())) or 1.0
         # A prior that is scaled by σ acts as more rows.

@@ -159,7 +159,7 @@ def _start(target: Target, prior_weight: float) -> tuple[Floats, Floats]:
     wanted = family.rough_predictor(response) - design.offset - design.matrix @ origin
     data_root = math.sqrt(sizes.sum()) * design.moments @ basis
     pull = (sizes * wanted) @ design.matrix @ basis
-    scaled = np.repeat(prior.compiled.scaled, np.diff(prior.compiled.edges))
+    scaled = prior.scaled_entries
     has_sigma = family.dispersion == "sigma"
 
     def solve(sd: float, weight: float) -> tuple[Floats, Floats]:

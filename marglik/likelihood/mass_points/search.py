@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
+from marglik.likelihood.joint.laplace import rounding_of
 from marglik.likelihood.mass_points.mixture import Mixture, Points
 from marglik.likelihood.optimise import newton_step
 from marglik.numerics.arrays import Floats
@@ -38,7 +39,7 @@ def climb(mixture: Mixture, points: Points, tolerance: float = _TIGHT) -> Climbe
         if not np.isfinite(information).all():
             break
         step = newton_step(information, gradient, reach)
-        promise, rounding = float(step @ gradient), 1e-13 * (1 + abs(value))
+        promise, rounding = float(step @ gradient), rounding_of(value)
         if promise < max(tolerance, rounding):
             return Climbed(points, value, True)
         for share in 0.3 ** np.arange(30):

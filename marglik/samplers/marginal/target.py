@@ -146,7 +146,7 @@ class MarginalTarget(Density):
         factor[bent] *= np.exp(0.5 * (point[bent] ** 2 + LOG_2PI) - values)[:, None]
         points, prior = [point], self.prior
         gap = prior.root @ point[: prior.coefs] - prior.center
-        scaled = np.repeat(prior.compiled.scaled, np.diff(prior.compiled.edges))
+        scaled = prior.scaled_entries
         if (np.abs(gap) > _CONFLICT * np.exp(scaled * self.log_scale(point[None]))).any():
             points.append(
                 point - factor @ np.linalg.lstsq(prior.root @ factor[: prior.coefs], gap)[0]
